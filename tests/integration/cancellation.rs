@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
+use durable::testing::Kit;
 use durable::{Attempt, Ctx, Error, Failure, FailureKind, Signal, Status, step, workflow};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use support::script::{plain, script};
 use support::{Outside, World, cancellation, eventually, soon, stall, until_status};
 
@@ -236,4 +239,182 @@ async fn a_cancelled_fan_out_ends_though_an_item_was_in_a_step() {
     world.open("bob").await;
     cancellation(&run).await;
     assert_eq!(world.count("durable.steps WHERE key = 'ask/bob/plain' AND error IS NULL").await, 1);
+}
+
+/// One branch waits. The other is in the step `busy` when the cancellation comes, and then does what `then` says.
+#[workflow]
+async fn two_branches(cx: &mut Ctx<'_>, then: String) -> Result<(), Failure> {
+    let (mut waiting, mut branch) = (cx.branch("waiting"), cx.branch("busy"));
+    let busy = if then == "on the root" { &mut *cx } else { &mut branch };
+    let (first, second) = tokio::join!(waiting.receive(NEVER), async {
+        match then.as_str() {
+            "nested" => plain(&mut busy.branch("inner"), "busy").await?,
+            "shielded" => plain(&mut busy.shielded("inner"), "busy").await?,
+            _ => plain(busy, "busy").await?,
+        };
+        let next = match then.as_str() {
+            "wait" => busy.receive(NEVER).await,
+            "child" => script::child(busy, "next".to_owned()).await.map(drop),
+            "branch" => plain(&mut busy.branch("inner"), "next").await.map(drop),
+            _ => plain(busy, "next").await.map(drop),
+        };
+        plain(busy, "own clean-up").await.and(next)
+    });
+    plain(cx, "clean-up").await?;
+    second.and_then(|()| Err(format!("only {first:?}").into()))
+}
+
+#[tokio::test]
+async fn a_branch_that_is_in_a_step_gets_the_cancellation_once_afterwards_even_after_a_crash() {
+    let kinds = ["step", "wait", "child", "branch", "nested", "shielded", "on the root"];
+    for crashes in [false, true] {
+        let world = World::new().await;
+        world.close("busy").await;
+        let (mut engine, client) = (world.worker::<two_branches>().await, world.client().await);
+        for kind in kinds {
+            let run = two_branches::start(&client, kind, kind.to_owned()).await.unwrap();
+            world.until_effect(kind, "busy").await;
+            run.cancel().await.unwrap();
+        }
+        eventually(async || world.count("durable.steps WHERE error IS NOT NULL").await == 7).await;
+        if crashes {
+            engine.shutdown().await;
+            engine = world.worker::<two_branches>().await;
+        }
+        world.open("busy").await;
+        for kind in kinds {
+            cancellation(&two_branches::handle(&engine, kind)).await;
+            let mut effects = world.effects(kind).await;
+            effects.dedup();
+            assert_eq!(effects, ["busy", "own clean-up", "clean-up"], "{kind}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_step_that_fails_after_the_cancellation_has_come_does_not_back_off() {
+    #[step(retries = 1, backoff = "1h")]
+    async fn fails_slowly(#[state] outside: &Outside, #[attempt] attempt: &Attempt) -> Result<(), Failure> {
+        outside.note(attempt, "begun").await?;
+        outside.pass("fail").await?;
+        Err("not now".into())
+    }
+    #[workflow]
+    async fn both(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        let (mut a, mut b) = (cx.branch("a"), cx.branch("b"));
+        tokio::join!(a.receive(NEVER), fails_slowly(&mut b)).1
+    }
+    let world = World::new().await;
+    world.close("fail").await;
+    let engine = world.worker::<both>().await;
+    let run = both::start(&engine, "r").await.unwrap();
+    world.until_effect("r", "begun").await;
+    run.cancel().await.unwrap();
+    world.until_any("durable.steps WHERE error IS NOT NULL").await;
+    world.open("fail").await;
+    cancellation(&run).await;
+}
+
+/// A tree with this many children at each level, whose leaves wait at the gate `leaf`.
+#[workflow]
+async fn spreading(cx: &mut Ctx<'_>, widths: Vec<u32>) -> Result<(), Failure> {
+    let Some((width, rest)) = widths.split_first() else {
+        return spreading_leaf::child(cx).queue("leaves").await;
+    };
+    let each = |mut cx, _| async move { spreading::child(&mut cx, rest.to_vec()).await };
+    cx.try_fan_out("each", 1000, 0..*width, |n| *n, each).await.map(drop)
+}
+
+#[workflow]
+async fn spreading_leaf(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+    cx.compensate("undo", |mut cx| async move { plain(&mut cx, "undo").await });
+    plain(cx, "leaf").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_cancellation_or_a_deadline_reaches_every_descendant_while_no_ancestor_can_have_a_slot() {
+    for by_deadline in [false, true] {
+        let world = World::plain().await;
+        let kit = Kit::launch(world.engine().register::<spreading>().register::<spreading_leaf>()).await.unwrap();
+        let engine = kit.engine();
+        engine.queue("leaves").pause().await.unwrap();
+        let run = spreading::start(engine, "r", vec![2, 60]).deadline(HOUR).await.unwrap();
+        soon(kit.settle()).await.unwrap();
+        engine.queue("default").pause().await.unwrap();
+        if by_deadline {
+            soon(kit.advance(HOUR)).await.unwrap();
+        } else {
+            run.cancel().await.unwrap();
+        }
+        let ended = "durable.workflows WHERE name = 'spreading_leaf' AND status = 'cancelled'";
+        eventually(async || world.count(ended).await == 120).await;
+
+        for queue in ["leaves", "default"] {
+            engine.queue(queue).unpause().await.unwrap();
+        }
+        assert_eq!(cancellation(&run).await.kind(), FailureKind::Cancelled);
+        eventually(async || world.count("durable.workflows WHERE status <> 'cancelled'").await == 0).await;
+        assert_eq!(world.count("effects").await, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_run_that_is_claimed_before_its_cancellation_has_reached_it_runs_no_code() {
+    let world = World::plain().await;
+    let (parents, client) = (world.worker::<spreading>().await, world.client().await);
+    spreading::start(&client, "parent", vec![]).await.unwrap();
+    world.until_any("durable.workflows WHERE parent_id = 'parent'").await;
+    parents.shutdown().await;
+    spreading_leaf::start(&client, "own").await.unwrap();
+    world
+        .sql("SELECT durable.cancel_workflow('parent'), durable.cancel_workflow('own'); DELETE FROM durable.wakes")
+        .await;
+    let _worker = world.worker::<spreading_leaf>().await;
+    eventually(async || world.count("durable.workflows WHERE status = 'cancelled'").await == 2).await;
+    assert_eq!(world.count("effects").await, 0);
+}
+
+#[tokio::test]
+async fn a_run_that_has_not_begun_gives_up_its_deduplication_key_in_the_commit_that_stops_it() {
+    let world = World::new().await;
+    let client = world.client().await;
+    let start = |id: &str| script::start(&client, id, "a".to_owned()).dedupe_key("key");
+    let first = start("first").await.unwrap();
+    let mut tx = world.pool.begin().await.unwrap();
+    first.cancel().in_tx(&mut tx).await.unwrap();
+    let second = start("second").in_tx(&mut tx).await.unwrap();
+    second.terminate().in_tx(&mut tx).await.unwrap();
+    tx.commit().await.unwrap();
+    assert_eq!((second.id(), start("third").await.unwrap().id()), ("second", "third"));
+
+    // A run that has begun may still have effects, so it keeps the key until it ends.
+    world.close("a").await;
+    let _worker = world.worker::<script>().await;
+    world.until_effect("third", "a").await;
+    script::handle(&client, "third").cancel().await.unwrap();
+    assert_eq!(start("fourth").await.unwrap().id(), "third");
+}
+
+#[tokio::test]
+async fn a_run_that_waits_with_a_paused_step_leaves_memory_and_runs_that_step_again() {
+    #[workflow]
+    async fn quotes(cx: &mut Ctx<'_>) -> Result<String, Failure> {
+        let ask = |mut cx, who| async move { plain(&mut cx, who).await };
+        let mut quotes = FuturesUnordered::from_iter([ask(cx.branch("far"), "far"), ask(cx.branch("near"), "near")]);
+        quotes.next().await.transpose()?;
+        cx.receive(NEVER).await?;
+        quotes.next().await.unwrap()
+    }
+    let world = World::new().await;
+    world.close("far").await;
+    world.close("near").await;
+    let engine = world.engine().register::<quotes>().waiting_in_memory(0).launch().await.unwrap();
+    let run = quotes::start(&engine, "r").await.unwrap();
+    world.until_effect("r", "far").await;
+    world.open("near").await;
+    world.until_any("durable.run_states WHERE state = 'suspended'").await;
+    world.open("far").await;
+    run.signal(NEVER, ()).await.unwrap();
+    assert_eq!(soon(run.result()).await.unwrap(), "far");
+    assert_eq!((world.times("r", "far").await, world.times("r", "near").await), (2, 1));
 }

@@ -235,3 +235,46 @@ async fn a_childs_input_with_no_stable_order_does_not_stall_its_parent() {
     let run = counter::start(&engine, "r").await.unwrap();
     assert_eq!(soon(run.result()).await.unwrap(), 50);
 }
+
+#[tokio::test]
+async fn a_parent_can_cancel_one_child_and_learn_how_it_ended() {
+    #[workflow]
+    async fn chooser(cx: &mut Ctx<'_>) -> Result<Vec<String>, Failure> {
+        let (unwanted, failed) = (waiter::child(cx, false).start().await?, waiter::child(cx, true).start().await?);
+        let spared = script::child(cx, "spared".to_owned()).start().await?;
+        cx.receive(GO).await?;
+        for child in [&unwanted, &unwanted, &failed] {
+            child.cancel(cx).await?;
+        }
+        let ends = [unwanted.result(cx).await, failed.result(cx).await, spared.result(cx).await.map(drop)];
+        Ok(ends.map(|end| format!("{:?}", end.map_err(|failure| failure.kind()))).into())
+    }
+    let world = World::new().await;
+    world.close("spared").await;
+    let builder = world.engine().register::<chooser>().register::<waiter>().register::<script>();
+    let engine = builder.waiting_in_memory(0).launch().await.unwrap();
+    let run = chooser::start(&engine, "r").await.unwrap();
+    world.until_any("durable.workflows WHERE status = 'failed'").await;
+    run.signal(GO, ()).await.unwrap();
+    world.until_any("durable.workflows WHERE status = 'cancelled'").await;
+    world.open("spared").await;
+    assert_eq!(soon(run.result()).await.unwrap(), ["Err(ChildCancelled)", "Err(Error)", "Ok(())"]);
+}
+
+#[tokio::test]
+async fn a_shielded_child_outlives_its_parents_cancellation_and_end() {
+    #[workflow]
+    async fn guardian(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        let _child = waiter::child(&mut cx.shielded("safe"), false).start().await?;
+        cx.compensate("undo", |mut cx| async move { plain(&mut cx, "undo").await });
+        cx.receive(GO).await
+    }
+    let world = World::new().await;
+    let engine = world.engine().register::<guardian>().register::<waiter>().launch().await.unwrap();
+    let run = guardian::start(&engine, "r").await.unwrap();
+    let child = child_of(&world, &engine, "r").await;
+    run.cancel().await.unwrap();
+    cancellation(&run).await;
+    child.signal(GO, ()).await.unwrap();
+    soon(child.result()).await.unwrap();
+}

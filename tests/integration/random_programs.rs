@@ -306,7 +306,11 @@ async fn random_programs_replay_what_they_first_saw_and_finish() {
     assert!(logs.values().any(|passes| passes.len() > 1));
     let runs = sqlx::query_as::<_, (String, String)>("SELECT id, status FROM durable.workflows");
     for (id, status) in runs.fetch_all(&world.pool).await.unwrap() {
-        let passes: Vec<Vec<Seen>> = logs[&id].iter().map(|log| log.0.lock().unwrap().clone()).collect();
+        let Some(passes) = logs.get(&id) else {
+            assert_eq!((&*status, world.keys(&id).await.len()), ("cancelled", 0), "{id} never began");
+            continue;
+        };
+        let passes: Vec<Vec<Seen>> = passes.iter().map(|log| log.0.lock().unwrap().clone()).collect();
         check(&world, &id, &status, &passes).await;
     }
 }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use durable::{Ctx, Failure, Signal, Status, step, workflow};
 use support::script::{plain, script, transact};
-use support::{Outside, World, cancellation, failure, soon, until_status};
+use support::{Outside, World, cancellation, eventually, failure, soon, until_status};
+
+use crate::assert_has;
 
 const VERDICT: Signal<bool> = Signal::new("verdict");
 
@@ -191,4 +193,68 @@ async fn terminating_a_run_terminates_a_child_of_its_compensation() {
     world.until_any("durable.workflows WHERE parent_id = 'r'").await;
     run.terminate().await.unwrap();
     world.until_any("durable.workflows WHERE parent_id = 'r' AND error->>'kind' = 'terminated'").await;
+}
+
+#[tokio::test]
+async fn compensations_begin_only_when_every_attached_descendant_has_ended() {
+    #[workflow]
+    async fn middle(cx: &mut Ctx<'_>) -> Result<String, Failure> {
+        script::child(cx, "ship".to_owned()).await
+    }
+    #[workflow]
+    async fn order(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        cx.compensate("recall", |mut cx| async move { plain(&mut cx, "recall").await });
+        let _shipping = middle::child(cx).start().await?;
+        cx.receive(VERDICT).await.and(Err("refused".into()))
+    }
+    for (is_cancelled, in_memory) in [(true, 0), (false, 10)] {
+        let world = World::new().await;
+        world.close("ship").await;
+        let builder = world.engine().register::<order>().register::<middle>().register::<script>();
+        let engine = builder.waiting_in_memory(in_memory).launch().await.unwrap();
+        let run = order::start(&engine, "r").await.unwrap();
+        world.until_any("effects WHERE what = 'ship'").await;
+        if is_cancelled {
+            run.cancel().await.unwrap();
+        } else {
+            run.signal(VERDICT, false).await.unwrap();
+        }
+        eventually(async || world.count("durable.runs WHERE status = 'waiting' AND awaits ~ '@children'").await == 2)
+            .await;
+        let story = engine.admin().story("r").await.unwrap();
+        assert_has!(story.obstacles[0], "has cancelled its children");
+        assert_eq!(world.times("r", "recall").await, 0);
+        world.open("ship").await;
+        until_status(&run, if is_cancelled { Status::Cancelled } else { Status::Failed }).await;
+        assert_eq!(world.times("r", "recall").await, 1);
+    }
+}
+
+#[tokio::test]
+async fn a_try_fan_out_begins_nothing_after_a_failure_and_undoes_the_items_that_were_under_way() {
+    #[workflow]
+    async fn seats(cx: &mut Ctx<'_>, seats: Vec<String>) -> Result<Vec<String>, Failure> {
+        let book = |mut cx, seat: String| async move {
+            let ticket = plain(&mut cx, &seat).await?;
+            if seat.starts_with("taken") {
+                return Err(seat.into());
+            }
+            cx.compensate("release", move |mut cx| async move { plain(&mut cx, &format!("release {seat}")).await });
+            Ok(ticket)
+        };
+        cx.try_fan_out("book", 3, seats, String::clone, book).await
+    }
+    let world = World::new().await;
+    let engine = world.worker::<seats>().await;
+    let start = |id, all: &[&str]| seats::start(&engine, id, all.iter().map(|it| it.to_string()).collect());
+    assert_eq!(soon(start("free", &["d", "c", "b", "a"]).await.unwrap().result()).await.unwrap(), ["d", "c", "b", "a"]);
+
+    world.close("slow").await;
+    world.close("taken later").await;
+    let run = start("r", &["slow", "taken later", "taken", "never"]).await.unwrap();
+    world.until_any("durable.steps WHERE key = 'book/taken/plain'").await;
+    world.open("slow").await;
+    world.open("taken later").await;
+    assert_eq!(failure(&run).await.message(), "taken");
+    assert_eq!((world.times("r", "release slow").await, world.times("r", "never").await), (1, 0));
 }

@@ -29,6 +29,7 @@ BEGIN
             PERFORM durable.defer(child.id, child.origin, 'children', what) WHERE child.started_at IS NOT NULL;
         ELSE
             CONTINUE WHEN what = '@cancel' AND (child.tie = 'shielded' OR child.created_at > created_by);
+            CONTINUE WHEN what = '@cancel' AND durable.is_asked_to_stop(child.id, child.origin);
             PERFORM durable.post(child.id, child.origin, what, NULL, NULL, NULL);
         END CASE;
     END LOOP;
@@ -45,6 +46,24 @@ SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
     PERFORM durable.visit_children(origin, what) FROM unnest(origins) AS origin;
+END $$;
+
+-- For a pass: the id of one of the run's unfinished attached children, or null if it has none. With `cancels`, it first cancels
+-- them all. Returns no row if the token is stale.
+CREATE OR REPLACE FUNCTION durable.end_children(held_id text, held_token bigint, cancels boolean) RETURNS SETOF text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '50ms' AS $$
+DECLARE
+    held  uuid := durable.hold(held_id, held_token);
+    child text;
+BEGIN
+    IF held IS NOT NULL AND durable.await_children(held_id) THEN
+        PERFORM durable.visit_children(held, '@cancel') WHERE cancels;
+        SELECT id INTO child FROM durable.runs
+        WHERE parent_origin = held AND tie <> 'detached' AND finished_at IS NULL AND tie || '' = 'attached' ORDER BY id || '' DESC LIMIT 1;
+        RETURN NEXT child;
+    END IF;
 END $$;
 
 -- Called when a run has just been claimed, to make due the children that were retried with it. They wait for this so

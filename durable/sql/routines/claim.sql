@@ -30,7 +30,10 @@ BEGIN
     ), CASE WHEN (
         SELECT true FROM durable.messages m
         WHERE m.workflow_id = r.id AND m.origin = r.origin AND takers = 0 AND rejection IS NULL ORDER BY noticed LIMIT 1
-    ) IS NULL THEN wakes END, parent_id IS NOT NULL, durable.micros(scheduled_for),
+    -- The pass also reads the inbox if the parent has a cancellation, which may not have reached this child yet.
+    ) IS NULL AND (r.tie IS NULL OR (
+        SELECT true FROM durable.messages m WHERE m.workflow_id = r.parent_id AND m.origin = r.parent_origin AND m.name = '@cancel' LIMIT 1
+    ) IS NULL) THEN wakes END, parent_id IS NOT NULL, durable.micros(scheduled_for),
     q.name IS NOT NULL, durable.is_gated(q, stage, limit_key), crashes, trace,
     -- How long the run waited. That is unknown if it was released as queued, taken over or handed off, since its due
     -- time is then set to its creation time.

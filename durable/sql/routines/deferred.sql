@@ -2,6 +2,7 @@
 -- Workers do it a batch at a time, and a batch that leaves more to do defers the rest again. The kinds are:
 --
 --   'wake'      a wake whose batch failed; the subject is its cause (wakes.sql)
+--   'deadline'  the wake for a run's deadline, which is due then (cancellation.sql)
 --   'children'  the rest of a run's children; the subject says what to do to them (children.sql)
 --   'history'   the history that a run had before it continued as new; the subject is its run_id (retention.sql)
 --   'run'       the data of a deleted run; the subject is its run_id (retention.sql)
@@ -19,7 +20,7 @@ END $$;
 -- What a piece of deferred work is for, in words that can follow "could not".
 CREATE OR REPLACE FUNCTION durable.purpose_of(kind text, subject text) RETURNS text LANGUAGE sql IMMUTABLE RETURN CASE
     WHEN kind = 'wake' AND subject = '@terminate' THEN 'terminate the run'
-    WHEN kind = 'wake' THEN 'wake the run'
+    WHEN kind IN ('wake', 'deadline') THEN 'wake the run'
     WHEN subject = '@cancel' THEN 'cancel the run''s children'
     WHEN subject = '@terminate' THEN 'terminate the run''s children'
     WHEN kind = 'children' THEN 'let the run''s children begin'
@@ -35,6 +36,11 @@ BEGIN
     WHEN 'wake' THEN
         IF cardinality(durable.apply_wakes(ARRAY[(work.workflow_id, 0, work.origin, work.subject)::durable.wakes])) = 0 THEN
             RAISE EXCEPTION 'the run is locked' USING ERRCODE = 'lock_not_available';
+        END IF;
+    WHEN 'deadline' THEN
+        PERFORM FROM durable.runs WHERE id = work.workflow_id AND origin = work.origin AND finished_at IS NULL;
+        IF FOUND AND durable.due_cancellation(work.workflow_id, work.origin) IS NOT NULL THEN
+            INSERT INTO durable.wakes (workflow_id, origin, cause) VALUES (work.workflow_id, work.origin, '@cancel');
         END IF;
     WHEN 'children' THEN
         PERFORM durable.visit_children(work.origin, work.subject, work.after_id, work.created_by, most);

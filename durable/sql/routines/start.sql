@@ -71,10 +71,11 @@ BEGIN
 END $$;
 
 -- Gives the deduplication key to this run and returns null, unless an unfinished run has the key. In that case it
--- returns that run's id.
+-- returns that run's id. A run that is asked to stop before it has begun will do nothing, and has given up its key.
 CREATE OR REPLACE FUNCTION durable.take_dedupe_key(run durable.new_run) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     holder durable.dedupe_keys;
+    other  durable.runs;
 BEGIN
     LOOP
         INSERT INTO durable.dedupe_keys VALUES (run.name, run.dedupe_key, run.id, run.run_id) ON CONFLICT DO NOTHING;
@@ -82,7 +83,9 @@ BEGIN
         SELECT * INTO holder FROM durable.dedupe_keys WHERE name = run.name AND key = run.dedupe_key;
         IF durable.is_arriving(holder.workflow_id) THEN
             RETURN holder.workflow_id;
-        ELSIF EXISTS (SELECT 1 FROM durable.runs WHERE id = holder.workflow_id AND origin = holder.origin AND finished_at IS NULL) THEN
+        END IF;
+        SELECT * INTO other FROM durable.runs WHERE id = holder.workflow_id AND origin = holder.origin AND finished_at IS NULL;
+        IF FOUND AND (durable.has_begun(other) OR NOT durable.is_asked_to_stop(other.id, other.origin)) THEN
             RETURN holder.workflow_id;
         END IF;
         UPDATE durable.dedupe_keys SET workflow_id = run.id, origin = run.run_id
@@ -90,15 +93,6 @@ BEGIN
         EXIT WHEN FOUND;
     END LOOP;
     RETURN NULL;
-END $$;
-
--- A run's deadline is a cancellation message whose `sent_at` is in the future.
-CREATE OR REPLACE FUNCTION durable.set_deadline(to_id text, to_origin uuid, deadline timestamptz) RETURNS void
-LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    INSERT INTO durable.messages (workflow_id, origin, name, error, sent_at)
-    VALUES (to_id, to_origin, '@cancel',
-            '{"kind": "cancelled", "message": "the run passed its deadline", "permanent": true}', deadline);
 END $$;
 
 -- Queues one run in the caller's transaction, unless its id is taken or an unfinished run has its deduplication key.

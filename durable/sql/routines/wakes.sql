@@ -21,8 +21,8 @@ BEGIN
     RETURN ARRAY(SELECT w FROM durable.wakes w WHERE workflow_id >= first_id ORDER BY workflow_id LIMIT most FOR UPDATE SKIP LOCKED);
 END $$;
 
--- Raises the wake counter of each of these wakes' runs, makes suspended runs due, and carries out terminations. Returns the
--- wakes that it has dealt with. That leaves out those of a locked run, and the terminations that it had no time for.
+-- Raises the wake counter of each of these wakes' runs, makes suspended runs due, and carries out cancellations and terminations.
+-- Returns the wakes that it has dealt with. That leaves out those of a locked run, and those that it had no time to carry out.
 CREATE OR REPLACE FUNCTION durable.apply_wakes(taken durable.wakes[]) RETURNS durable.wakes[] LANGUAGE plpgsql AS $$
 DECLARE
     ids       text[] := ARRAY(SELECT DISTINCT workflow_id FROM unnest(taken));
@@ -42,7 +42,7 @@ BEGIN
     -- The token does not change, so NO KEY UPDATE is enough. That lock and the run's tx steps do not block each other.
     locked := ARRAY(SELECT id FROM durable.runs WHERE id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED);
     UPDATE durable.runs SET wakes = wakes + 1 WHERE id = ANY (locked) AND finished_at IS NULL;
-    -- A run that begins only to be cancelled needs no rate token, so it leaves the stage 'new'.
+    -- A run that is claimed only to be cancelled needs no rate token, so it leaves the stage 'new'.
     IF to_cancel IS NOT NULL THEN
         UPDATE durable.runs SET stage = 'begun' WHERE id = ANY (to_cancel) AND id || '' = ANY (locked) AND stage = 'new';
         PERFORM durable.note_key_changes(to_cancel);
@@ -70,8 +70,11 @@ BEGIN
         ELSIF wake.cause = '@terminate' THEN
             CONTINUE WHEN cardinality(done) > 0 AND clock_timestamp() > stop_at;
             CONTINUE WHEN NOT durable.terminate(wake.workflow_id, wake.origin);
-        ELSE
-            CONTINUE WHEN wake.workflow_id <> ALL (locked);
+        ELSIF wake.workflow_id <> ALL (locked) THEN
+            CONTINUE;
+        ELSIF wake.cause = '@cancel' THEN
+            CONTINUE WHEN cardinality(done) > 0 AND clock_timestamp() > stop_at;
+            PERFORM durable.apply_cancellation(wake.workflow_id, wake.origin);
         END IF;
         done := array_append(done, wake);
     END LOOP;

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{Admin, Run, StepKind, StepRecord, StepState, Story, Timestamp};
-use crate::model::{CANCEL, CHILD};
+use crate::model::{CANCEL, CHILD, CHILDREN};
 use crate::store::admin::{Awaited, Blockers, FaultRow, RunRow};
 use crate::{Error, Status};
 
@@ -131,11 +131,13 @@ impl Admin {
                 Obstacle::new(ObstacleKind::Asleep, Some(name), format!("It is asleep in {name:?}"))
                     .until(" until", until),
             ),
-            (StepKind::AwaitChild, Some(message)) => {
-                let id = message.strip_prefix(CHILD).unwrap_or(message);
+            (_, Some(message)) if let Some(id) = message.strip_prefix(CHILD) => {
                 let child = self.store()?.find_run(id).await?;
                 let status = child.as_ref().map_or("gone", |child| child.run.status.as_str());
-                let explanation = format!("It waits for the child {id:?}, which is {status}.");
+                let mut explanation = format!("It waits for the child {id:?}, which is {status}.");
+                if key == CHILDREN {
+                    explanation += " It has cancelled its children, and goes on when all have ended.";
+                }
                 Some(Obstacle::new(ObstacleKind::Child, Some(id), explanation))
             }
             (StepKind::Receive, Some(signal)) => {

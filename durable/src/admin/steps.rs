@@ -50,7 +50,7 @@ pub enum StepKind {
     Sleep,
     /// The end of a wait for a signal.
     Receive,
-    /// A signal to another run.
+    /// A signal to another run, or the cancellation of a child.
     Send,
     /// The start of a child.
     StartChild,
@@ -87,7 +87,7 @@ impl StepRecord {
         let (kind, name) = match last.split_once(':').filter(|_| last.starts_with('@')) {
             Some(("@woke", name)) => (StepKind::Sleep, name),
             Some(("@receive", name)) => (StepKind::Receive, name),
-            Some(("@signal", name)) => (StepKind::Send, name),
+            Some(("@signal" | "@cancel", name)) => (StepKind::Send, name),
             Some(("@child", name)) => (StepKind::StartChild, name),
             Some(("@result", name)) => (StepKind::AwaitChild, name),
             Some(("@sleep" | "@deadline", name)) => (StepKind::Deadline, name),

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::{Failure, FailureKind};
+
 /// The record of one outcome.
 pub(crate) struct Checkpoint {
     /// Its place in the order in which outcomes reach the workflow. `None` for a refusal, and for a supplied value that
@@ -80,6 +82,10 @@ impl Content {
         matches!(self, Self::Error(_)).then(|| self.text())
     }
 
+    pub fn failure_kind(&self) -> Option<FailureKind> {
+        Failure::from_json(self.error()?).ok().map(|failure| failure.kind())
+    }
+
     pub fn refusal(&self) -> Option<&str> {
         matches!(self, Self::Refusal(_)).then(|| self.text())
     }
@@ -115,4 +121,13 @@ pub(crate) struct Loaded {
     pub unrecorded: Vec<(String, Checkpoint)>,
     /// The keys of a few of the waits that the run was at when it last waited, apart from late ones.
     pub last_waits: Vec<String>,
+}
+
+impl Loaded {
+    /// Whether there is no trace of any operation. A value that was supplied in advance is none.
+    pub fn is_blank(&self) -> bool {
+        let is_supplied =
+            |(_, checkpoint): &(String, Checkpoint)| checkpoint.build.is_none() && checkpoint.number.is_none();
+        self.checkpoints.iter().all(is_supplied) && self.retrying.is_empty() && self.unrecorded.is_empty()
+    }
 }

@@ -9,6 +9,9 @@ pub(crate) const TERMINATE: &str = "@terminate";
 /// The message that carries a child's result is named by this prefix and the child's id.
 pub(crate) const CHILD: &str = "@child:";
 
+/// The key of a run's wait for the children that it has cancelled, which has no checkpoint.
+pub(crate) const CHILDREN: &str = "@children";
+
 /// A message that is about to be sent to the run with the id `to`.
 #[derive(Clone)]
 pub(crate) struct Outgoing {

@@ -31,7 +31,7 @@ pub use error::Error;
 pub(crate) use error::explained;
 pub use failure::{Failure, FailureError, FailureKind, IntoFailure, TypedFailure};
 pub use health::Health;
-pub(crate) use message::{CANCEL, CHILD, Message, Outgoing, TERMINATE};
+pub(crate) use message::{CANCEL, CHILD, CHILDREN, Message, Outgoing, TERMINATE};
 pub use names::{Signal, Topic};
 pub use retention::Retention;
 pub(crate) use run::{Claim, Fence, Release, Stall};

@@ -50,7 +50,7 @@ pub(super) struct Uses {
 
 /// Whether the operation with this name acts outside its run.
 pub(super) fn has_effect(name: &str) -> bool {
-    !name.starts_with('@') || name.starts_with("@child:") || name.starts_with("@signal:")
+    !name.starts_with('@') || ["@child:", "@signal:", "@cancel:"].iter().any(|kind| name.starts_with(kind))
 }
 
 /// The name by which `retired` lists an operation: a step's, a child's workflow's or a signal's.

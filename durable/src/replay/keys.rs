@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::sync::Arc;
 
 /// The limit on a branch path, in bytes. A child's id contains a key, so the longest id must also have room for a name
 /// of 128 bytes, a count, and the id's prefix.
@@ -15,7 +16,7 @@ const LONGEST_PATH: usize = 768;
 #[derive(Debug, Default)]
 pub(crate) struct Keys {
     /// Empty, or ends in `/`.
-    path: String,
+    path: Arc<str>,
     steps: HashMap<String, u64>,
     branches: HashMap<String, u64>,
 }
@@ -25,7 +26,7 @@ impl Keys {
         counted(format!("{}{name}", self.path), self.steps.entry(name.to_owned()).or_default())
     }
 
-    pub fn path(&self) -> &str {
+    pub fn path(&self) -> &Arc<str> {
         &self.path
     }
 
@@ -40,7 +41,7 @@ impl Keys {
     /// A branch whose key is escaped already, or is a [`record_name`].
     pub fn branch_as(&mut self, key: String) -> Self {
         let path = counted(format!("{}{key}", self.path), self.branches.entry(key).or_default());
-        Self { path: shortened(path, LONGEST_PATH) + "/", ..Self::default() }
+        Self { path: (shortened(path, LONGEST_PATH) + "/").into(), ..Self::default() }
     }
 }
 
@@ -85,6 +86,11 @@ fn escape(key: &str) -> String {
 pub(crate) fn split(key: &str) -> (&str, &str) {
     let (path, last) = key.split_at(key.rfind('/').map_or(0, |slash| slash + 1));
     (path, last.split_once('#').map_or(last, |(name, _)| name))
+}
+
+/// The paths of the branches that a key or a path is in, from the outermost, which is empty.
+pub(super) fn paths(key: &str) -> impl Iterator<Item = &str> {
+    std::iter::once("").chain(key.match_indices('/').map(|(slash, _)| &key[..=slash]))
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@
 mod edits;
 mod history;
 mod keys;
+mod open_branches;
 mod order;
 mod positions;
 mod state;

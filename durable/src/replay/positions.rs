@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::keys::paths;
 use crate::model::{Checkpoint, Timing};
 
 /// How many of the last checkpoints in each branch one question looks at. This keeps a long catch-up linear.
@@ -18,11 +19,6 @@ pub(super) struct Positions {
     /// For each path, the keys of the unreached checkpoints in there, by number. It is built when it is first needed, and an
     /// entry that no longer counts is removed when it is next met.
     unreached: Option<HashMap<String, BTreeMap<i64, String>>>,
-}
-
-/// The paths of the branches that a key is in, from the outermost, which is empty.
-fn paths(key: &str) -> impl Iterator<Item = &str> {
-    std::iter::once("").chain(key.match_indices('/').map(|(slash, _)| &key[..=slash]))
 }
 
 impl Positions {

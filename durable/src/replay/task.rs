@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Wait;
-use crate::model::{Late, NewChild, Outgoing, StepSpec};
+use crate::model::{Late, NewChild, Outgoing, ParentLink, StepSpec};
 
 /// The work behind one operation. Times are the database's, in microseconds.
 #[derive(Clone)]
@@ -40,6 +40,10 @@ impl Task {
     /// Whether the task acts outside its run.
     pub fn has_effect(&self) -> bool {
         matches!(self, Self::Step(..) | Self::Child(_) | Self::Send(_))
+    }
+
+    pub fn starts_attached_child(&self) -> bool {
+        matches!(self, Self::Child(child) if matches!(child.link, ParentLink::Attached))
     }
 
     pub fn late(&self) -> Late {

@@ -6,7 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 
-use crate::model::{CANCEL, CHILD, Message, TERMINATE};
+use crate::FailureKind;
+use crate::model::{CANCEL, CHILD, Content, Message, TERMINATE};
 
 /// The first name that sorts after all those that begin with [`CHILD`].
 const AFTER_CHILD: &str = "@child;";
@@ -43,9 +44,10 @@ pub(crate) struct Waits<W> {
     unacknowledged: BTreeSet<i64>,
     /// The database's time when the inbox was last read.
     read_at: i64,
-    /// The cancellation that this pass has recorded.
+    /// The cancellation that the run has recorded.
     cancellation: Option<Message>,
-    /// Steps that have stopped because they saw a cancellation, and wait for it to be recorded as their failure.
+    /// The operations that wait for the cancellation to be recorded as their failure too: steps that have stopped because they saw
+    /// it, and the operations of branches that it had not reached.
     stopped: BTreeSet<u64>,
 }
 
@@ -78,13 +80,25 @@ impl<W> Waits<W> {
         self.waiting.insert(op, (wait, waiter));
     }
 
-    pub fn waiter(&self, op: u64) -> Option<&W> {
-        self.waiting.get(&op).map(|(_, waiter)| waiter)
+    pub fn add_stopped(&mut self, op: u64, wait: Wait, waiter: W) {
+        self.stopped.insert(op);
+        self.add(op, wait, waiter);
     }
 
-    pub fn add_stopped(&mut self, op: u64, waiter: W) {
-        self.stopped.insert(op);
-        self.add(op, Wait::default(), waiter);
+    /// Has this cancellation, which is recorded, end every wait that `may_end` accepts.
+    pub fn stop_all(&mut self, cancellation: Message, may_end: impl Fn(&W) -> bool) {
+        self.cancellation = Some(cancellation);
+        self.stopped.extend(self.waiting.iter().filter(|(_, (_, waiter))| may_end(waiter)).map(|(op, _)| *op));
+    }
+
+    /// Whether [`cancel`](Self::cancel) will end this operation's wait.
+    pub fn is_to_be_cancelled(&self, op: u64, may_end: impl Fn(&W) -> bool) -> bool {
+        self.stopped.contains(&op) || self.is_cancelling() && self.waiting.get(&op).is_some_and(|(_, it)| may_end(it))
+    }
+
+    fn is_from_cancelled_child(&self, name: &str) -> bool {
+        let first = self.inbox.get(name).filter(|_| name.starts_with(CHILD)).and_then(|all| all.values().next());
+        first.and_then(|it| it.content.as_ref()).and_then(Content::failure_kind) == Some(FailureKind::ChildCancelled)
     }
 
     pub fn remove(&mut self, op: u64) -> Option<W> {
@@ -133,7 +147,10 @@ impl<W> Waits<W> {
 
     /// Ends the waits whose message has come or whose deadline has passed, in the order that those happened. `most` is
     /// a rough limit on how many.
-    pub fn end_ready(&mut self, most: usize) -> Vec<(W, Option<Message>)> {
+    ///
+    /// A run's cancellation can end its children before the run has recorded it. A wait that `may_cancel` accepts is then left
+    /// to get the cancellation, and not the child's failure.
+    pub fn end_ready(&mut self, most: usize, may_cancel: impl Fn(&W) -> bool) -> Vec<(W, Option<Message>)> {
         let mut ended = Vec::new();
         while ended.len() < most
             && let Some(name) = self.names_to_match.pop_first()
@@ -143,6 +160,9 @@ impl<W> Waits<W> {
                 && let Some(&op) = self.by_name.get(&name).and_then(|ops| ops.range((after, Bound::Unbounded)).next())
             {
                 after = Bound::Excluded(op);
+                if self.is_to_be_cancelled(op, &may_cancel) && self.is_from_cancelled_child(&name) {
+                    continue;
+                }
                 let deadline = self.waiting.get(&op).and_then(|(wait, _)| wait.deadline);
                 if let Some(message) = self.take(&name, deadline.unwrap_or(i64::MAX)) {
                     ended.extend(self.remove(op).map(|waiter| (message.sent_at, waiter, Some(message))));

@@ -99,15 +99,6 @@ impl Store {
         Ok(Sent::parse(self.general.column(BULK_TIMEOUT, query).await?.pop()))
     }
 
-    pub async fn cancel_children(&self, fence: &Fence) -> sqlx::Result<()> {
-        let sql = "
-            SELECT durable.tell_children(ARRAY[origin], '@cancel')
-            FROM durable.begin_write(ARRAY[$3]), durable.hold($1, $2) AS origin
-            WHERE origin IS NOT NULL AND durable.await_children($1)";
-        let query = self.query(sql).bind(&fence.id).bind(fence.token).bind(fence.worker);
-        self.general.any(BULK_TIMEOUT, query).await.map(drop)
-    }
-
     /// Reads a page of the run's unread messages. Only the first, with no `after`, has signals. Returns `None` if the fence is stale.
     async fn read_inbox_page(
         &self,

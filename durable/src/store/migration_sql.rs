@@ -55,6 +55,7 @@ const ROUTINES: &[&str] = files!("routines":
     fenced_writes,
     faults,
     messages,
+    cancellation,
     wakes,
     inbox,
     children,

@@ -24,6 +24,7 @@
 #[cfg(feature = "admin")]
 pub(crate) mod admin;
 mod batch;
+mod cancellation;
 mod checkpoints;
 mod citus;
 mod columns;

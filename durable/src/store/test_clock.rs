@@ -45,6 +45,8 @@ const INSTALL: &str = "
         next_in := durable.micros(least(
             (SELECT min(due_at) FROM durable.runs WHERE due_at > durable.now()),
             (SELECT min(due_at) FROM durable.debounces WHERE due_at > durable.now()),
+            (SELECT min(due_at) FROM durable.deferred d WHERE due_at > durable.now() AND kind = 'deadline'
+               AND EXISTS (SELECT FROM durable.runs WHERE id = d.workflow_id AND finished_at IS NULL)),
             (SELECT min(next_at) FROM durable.timetables WHERE next_at > durable.now()),
             (SELECT min(expires_at) FROM durable.rate_uses WHERE expires_at > durable.now())
         )) - durable.micros(durable.now());

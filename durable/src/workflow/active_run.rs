@@ -30,6 +30,8 @@ pub(crate) struct ActiveRun {
     pub workflow: &'static str,
     /// The schedule's tick that the run was started for, if a schedule started it.
     pub scheduled_for: Option<i64>,
+    /// Whether the run has a parent, which may be waiting for it to end.
+    pub is_child: bool,
     pub replay: ReplayState<Grant>,
 }
 
@@ -42,7 +44,7 @@ impl ActiveRun {
         scheduled_for: Option<i64>,
     ) -> Self {
         let replay = ReplayState::new(history, environment.history_limit);
-        Self { fence, environment, workflow, scheduled_for, replay }
+        Self { fence, environment, workflow, scheduled_for, is_child: false, replay }
     }
 
     /// Tells the replay that an operation's outcome has committed, unless the test kit crashes the worker here.

@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 
 use super::{Ctx, Step};
 use crate::model::placement::{Placement, placement_methods};
-use crate::model::{CHILD, NewChild, ParentLink};
+use crate::model::{CANCEL, CHILD, NewChild, Outgoing, ParentLink};
 use crate::replay::{Task, Wait};
 use crate::round_trip::Codec;
 use crate::{Failure, Workflow};
@@ -20,7 +20,7 @@ use crate::{Failure, Workflow};
 /// however often the parent is replayed. A parent that waits for it holds no slot.
 ///
 /// Unless it is [`detach`](Self::detach)ed, a child is cancelled when its parent is cancelled or ends, and
-/// terminated when its parent is. Its failure reaches the parent as it is, except that a child which was
+/// terminated when its parent is. One that is started on a [`shielded`](Ctx::shielded) branch is only terminated. Its failure reaches the parent as it is, except that a child which was
 /// cancelled or terminated gives [`FailureKind::ChildCancelled`](crate::FailureKind::ChildCancelled).
 ///
 /// ```
@@ -127,6 +127,34 @@ impl<W: Workflow> Child<W> {
         let key = started_as.replacen("@child:", "@result:", 1);
         let wait = Task::Wait(Wait { message: Some(format!("{CHILD}{}", self.id)), deadline: None });
         Step::keyed(cx, key, wait, W::OUTPUT, None).outcome().await
+    }
+
+    /// Asks the child to stop, as [`Handle::cancel`](crate::Handle::cancel) does, and does not wait for it. Its
+    /// [`result`](Self::result) then says how it ended, which may be that it had completed already.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use durable::{Ctx, Failure, FailureKind, workflow};
+    /// # #[workflow] async fn remind(cx: &mut Ctx<'_>) -> Result<(), Failure> { Ok(()) }
+    /// #[workflow]
+    /// async fn trial(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+    ///     let reminders = remind::child(cx).start().await?;
+    ///     cx.sleep("trial", Duration::from_secs(14 * 86_400)).await?;
+    ///     reminders.cancel(cx).await?;
+    ///     match reminders.result(cx).await {
+    ///         Err(failure) if failure.kind() != FailureKind::ChildCancelled => Err(failure),
+    ///         _ => Ok(()),
+    ///     }
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the parent is cancelled.
+    pub async fn cancel(&self, cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        let message = Outgoing { to: self.id.clone(), workflow: None, name: CANCEL, payload: None, dedupe_key: None };
+        let (name, fingerprint) = (format!("@cancel:{}", W::NAME), super::fingerprint(&self.id, "null"));
+        Step::<bool>::new(cx, &name, Task::Send(Arc::new(message)), Codec::new(), fingerprint).outcome().await.map(drop)
     }
 }
 

@@ -75,8 +75,67 @@ impl<'run> Ctx<'run> {
         name: &str,
         limit: usize,
         items: impl IntoIterator<Item = I>,
+        key: impl FnMut(&I) -> K,
+        work: impl FnMut(Ctx<'run>, I) -> F + Send + 'a,
+    ) -> BoxFuture<'a, Result<Vec<Result<T, Failure>>, Failure>>
+    where
+        'run: 'a,
+        I: Send + 'a,
+        K: Display,
+        T: Send + 'a,
+        F: Future<Output = Result<T, Failure>> + Send + 'a,
+    {
+        self.fan_out_until(name, limit, items, key, work, false)
+    }
+
+    /// Like [`fan_out`](Self::fan_out), for items that must all succeed. When one fails, no more begin, and those under way
+    /// finish. So none is dropped between having its effect and registering its compensation.
+    ///
+    /// ```
+    /// # use durable::{Ctx, Failure, step, workflow};
+    /// # #[step] async fn book(seat: u32) -> Result<String, Failure> { Ok(String::new()) }
+    /// # #[step] async fn release(seat: u32) -> Result<(), Failure> { Ok(()) }
+    /// #[workflow]
+    /// async fn group(cx: &mut Ctx<'_>, seats: Vec<u32>) -> Result<Vec<String>, Failure> {
+    ///     cx.try_fan_out("book", 8, seats, |seat| *seat, |mut cx, seat| async move {
+    ///         let ticket = book(&mut cx, seat).await?;
+    ///         cx.compensate("release", move |mut cx| async move { release(&mut cx, seat).await });
+    ///         Ok(ticket)
+    ///     }).await
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The failure of the item that failed first, or as for `fan_out`. A cancellation goes before an item's failure, because
+    /// the workflow would not get it again.
+    pub fn try_fan_out<'a, I, K, T, F>(
+        &mut self,
+        name: &str,
+        limit: usize,
+        items: impl IntoIterator<Item = I>,
+        key: impl FnMut(&I) -> K,
+        work: impl FnMut(Ctx<'run>, I) -> F + Send + 'a,
+    ) -> BoxFuture<'a, Result<Vec<T>, Failure>>
+    where
+        'run: 'a,
+        I: Send + 'a,
+        K: Display,
+        T: Send + 'a,
+        F: Future<Output = Result<T, Failure>> + Send + 'a,
+    {
+        let results = self.fan_out_until(name, limit, items, key, work, true);
+        Box::pin(async move { results.await?.into_iter().collect() })
+    }
+
+    fn fan_out_until<'a, I, K, T, F>(
+        &mut self,
+        name: &str,
+        limit: usize,
+        items: impl IntoIterator<Item = I>,
         mut key: impl FnMut(&I) -> K,
         mut work: impl FnMut(Ctx<'run>, I) -> F + Send + 'a,
+        stops_at_failure: bool,
     ) -> BoxFuture<'a, Result<Vec<Result<T, Failure>>, Failure>>
     where
         'run: 'a,
@@ -94,9 +153,10 @@ impl<'run> Ctx<'run> {
             }
             let mut results: Vec<Option<Result<T, Failure>>> = items.iter().map(|_| None).collect();
             let (mut items, mut running) = (items.into_iter().enumerate(), FuturesUnordered::new());
-            let cancellation = Arc::new(OnceLock::new());
+            let (cancellation, mut first_failure) = (Arc::new(OnceLock::new()), None);
             loop {
                 while cancellation.get().is_none()
+                    && first_failure.is_none()
                     && running.len() < limit
                     && let Some((index, (key, item))) = items.next()
                 {
@@ -110,12 +170,11 @@ impl<'run> Ctx<'run> {
                     Some((_, Err(failure))) if failure.kind() == FailureKind::Cancelled => {
                         drop(cancellation.set(failure))
                     }
+                    Some((_, Err(failure))) if stops_at_failure => drop(first_failure.get_or_insert(failure)),
                     Some((index, result)) => results[index] = Some(result),
                     None => {
-                        return cancellation
-                            .get()
-                            .cloned()
-                            .map_or_else(|| Ok(results.into_iter().flatten().collect()), Err);
+                        let failure = cancellation.get().cloned().or(first_failure);
+                        return failure.map_or_else(|| Ok(results.into_iter().flatten().collect()), Err);
                     }
                 }
             }

@@ -1,5 +1,6 @@
 //! Undoing what a failed run has done.
 
+use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -17,7 +18,8 @@ pub(super) type Compensations = Arc<Mutex<Vec<(String, BoxFuture<'static, Result
 impl<'run> Ctx<'run> {
     /// Registers `undo` to run if the workflow returns `Err`, whether it failed or was cancelled.
     ///
-    /// Compensations run one at a time, newest first, each on a [`shielded`](Self::shielded) branch of its own.
+    /// The run's attached children are cancelled first. When they have ended, the compensations run one at a time, newest
+    /// first, each on a [`shielded`](Self::shielded) branch of its own.
     /// What they call are ordinary steps, so a crash among them loses nothing, and a tx step undoes exactly once.
     /// One that fails does not stop the rest, and is added to the causes of the run's failure. A stall, a
     /// shutdown and an outage run none, nor does `terminate`.
@@ -56,16 +58,22 @@ impl<'run> Ctx<'run> {
         drop(forgotten);
     }
 
-    /// A [`branch`](Self::branch) whose operations a cancellation does not fail, and whose children it does not
-    /// reach. It is for cleaning up.
+    /// A [`branch`](Self::branch) whose operations a cancellation does not fail. It is for cleaning up. A child that is started
+    /// on it is not cancelled with the run or when the run ends, though it is terminated with it.
     #[must_use]
     pub fn shielded(&mut self, key: impl std::fmt::Display) -> Ctx<'run> {
         Ctx { shielded: true, ..self.branch(key) }
     }
 
     /// Runs the compensations, newest first. Returns `failure`, with each compensation's failure added as a cause.
+    ///
+    /// A compensation must not be followed by an effect of a descendant. So the attached children end first, and a child waits
+    /// for its own even if it has nothing to undo.
     pub(crate) async fn unwind(&mut self, mut failure: Failure) -> Failure {
         let compensations = std::mem::take(&mut *self.compensations.lock());
+        if self.run.is_child || !compensations.is_empty() {
+            poll_fn(|cx| self.run.replay.poll_children_ended(cx.waker())).await;
+        }
         for (name, undo) in compensations.into_iter().rev() {
             if let Err(also) = undo.await {
                 failure = failure.with_cause(&format!("the compensation {name:?} failed too: {also:#}"));

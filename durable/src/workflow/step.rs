@@ -126,9 +126,20 @@ impl<T> Step<T> {
         let item = cx.item.clone().filter(|_| !shielded);
         let outcome =
             item.as_ref().and_then(|item| item.pending_cancellation()).map(|it| Content::Error(it.to_json().into()));
+        let path = cx.keys.path().clone();
         let (op, seen) = match outcome {
-            Some(_) => (UNREGISTERED, 0),
-            None => run.replay.register(Call { key: key.clone(), task, fingerprint, shielded, accepts: codec.accepts }),
+            Some(_) => {
+                run.replay.note_cancelled(&path);
+                (UNREGISTERED, 0)
+            }
+            None => run.replay.register(Call {
+                key: key.clone(),
+                path,
+                task,
+                fingerprint,
+                shielded,
+                accepts: codec.accepts,
+            }),
         };
         Self { run, op, key, fingerprint, seen, shielded, item, outcome, codec }
     }

@@ -88,6 +88,7 @@ BEGIN
             END IF;
             UPDATE durable.runs SET wakes = wakes + 1, stage = run.stage, status = run.status, due_at = run.due_at
             WHERE id = wake.workflow_id AND finished_at IS NULL;
+            PERFORM durable.apply_cancellation(wake.workflow_id, wake.origin) WHERE wake.cause = '@cancel';
             CONTINUE WHEN wake.cause = '@terminate' AND NOT durable.terminate(wake.workflow_id, wake.origin);
         ELSE
             PERFORM FROM durable.runs WHERE id = wake.workflow_id AND origin = wake.origin;

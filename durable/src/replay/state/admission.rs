@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{OpId, ReplayState, Request, State};
+use super::{Exposure, OpId, ReplayState, Request, State};
 use crate::model::{Late, Stall, Timing};
 use crate::replay::edits::LateCall;
 use crate::replay::{Forecast, Task, Wait, split};
@@ -138,12 +138,13 @@ impl<G> ReplayState<G> {
         }
         let is_cancelling = state.waits.is_cancelling();
         let mut supervised = Vec::new();
-        for request in requests.into_iter().filter(|_| state.stall.is_none()) {
+        requests.retain(|_| state.stall.is_none());
+        for request in requests {
+            let is_cancelled = is_cancelling && !request.shielded || state.exposure_of(&request) == Exposure::Owed;
             match &request.task {
-                Task::Wait(wait) => state.waits.add(request.op, wait.clone(), request),
-                _ if is_cancelling && !request.shielded && !request.may_have_begun && request.supplied.is_none() => {
-                    state.waits.add(request.op, Wait::default(), request);
-                }
+                _ if request.supplied.is_some() => supervised.push(request),
+                Task::Wait(wait) => state.add_wait(wait.clone(), request),
+                _ if is_cancelled && !request.may_have_begun => state.add_wait(Wait::default(), request),
                 _ => supervised.push(request),
             }
         }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::{OpId, ReplayState, Request, State};
-use crate::model::{Message, Timing};
+use crate::model::{CHILD, CHILDREN, Message, Timing};
 use crate::replay::{Cancellation, Wait};
 
 /// How many waits one statement ends, roughly. This keeps the statement to a reasonable size.
@@ -33,11 +33,14 @@ pub(crate) struct WaitSummary {
     /// Whether the inbox must be read again although the run has not been woken.
     pub needs_more_signals: bool,
     pub next_deadline: Option<i64>,
+    pub is_cancelling: bool,
     pub is_terminating: bool,
 }
 
 fn end_ready_waits<G>(state: &mut State<G>) -> Option<PendingRecord> {
-    Some(state.waits.end_ready(WAITS_AT_ONCE)).filter(|ended| !ended.is_empty()).map(PendingRecord::EndWaits)
+    Some(state.waits.end_ready(WAITS_AT_ONCE, |request| !request.shielded))
+        .filter(|ended| !ended.is_empty())
+        .map(PendingRecord::EndWaits)
 }
 
 fn tell_steps_if_cancelling<G>(state: &State<G>) {
@@ -107,7 +110,7 @@ impl<G> ReplayState<G> {
     pub fn wait(&self, wait: Wait, request: Request) {
         let state = &mut *self.state.lock();
         if state.ops.contains_key(&request.op) {
-            state.waits.add(request.op, wait, request);
+            state.add_wait(wait, request);
         }
     }
 
@@ -115,7 +118,7 @@ impl<G> ReplayState<G> {
     pub fn wait_for_cancellation(&self, request: Request) {
         let state = &mut *self.state.lock();
         if state.ops.contains_key(&request.op) {
-            state.waits.add_stopped(request.op, request);
+            state.waits.add_stopped(request.op, Wait::default(), request);
         }
     }
 
@@ -123,8 +126,7 @@ impl<G> ReplayState<G> {
     /// cancellation has ended the wait or is due to. So a cancellation reaches a step however short its backoff is.
     pub fn stop_waiting(&self, id: OpId) -> bool {
         let waits = &mut self.state.lock().waits;
-        let is_cancelled = waits.is_cancelling() && waits.waiter(id).is_some_and(|request| !request.shielded);
-        !is_cancelled && waits.remove(id).is_some()
+        !waits.is_to_be_cancelled(id, |request| !request.shielded) && waits.remove(id).is_some()
     }
 
     /// A token that fires when a cancellation is due. It is replaced once the cancellation is given to the workflow, so
@@ -147,6 +149,9 @@ impl<G> ReplayState<G> {
                 described
             })
             .collect();
+        let child = state.children.unfinished();
+        described
+            .extend(child.map(|id| json!({ "key": CHILDREN, "message": format!("{CHILD}{id}"), "deadline": null })));
         let first = described.first_mut()?;
         if is_complete {
             first["complete_for"] = build.into();
@@ -155,10 +160,11 @@ impl<G> ReplayState<G> {
     }
 
     pub fn wait_summary(&self) -> WaitSummary {
-        let waits = &self.state.lock().waits;
+        let State { waits, children, .. } = &*self.state.lock();
         WaitSummary {
-            is_waiting: !waits.is_empty(),
-            expects_messages: waits.expects_messages(),
+            is_waiting: !waits.is_empty() || children.unfinished().is_some(),
+            expects_messages: waits.expects_messages() || children.unfinished().is_some(),
+            is_cancelling: waits.is_cancelling(),
             needs_more_signals: waits.needs_more_signals(),
             next_deadline: waits.next_deadline(),
             is_terminating: waits.is_terminating(),

@@ -8,6 +8,8 @@
 //! counts as awaited again from its next poll.
 
 mod admission;
+mod cancellation;
+mod children;
 mod inbox;
 mod limits;
 mod look_ahead;
@@ -24,6 +26,8 @@ pub(crate) use inbox::PendingRecord;
 pub(crate) use look_ahead::LookAhead;
 
 use admission::Lateness;
+use cancellation::{Exposure, Spread};
+use children::Children;
 use limits::Limits;
 
 use super::{History, Order, Outcome, Task, Waits};
@@ -38,6 +42,8 @@ const BODIES_AT_ONCE: usize = 32;
 /// A call of an operation, as the workflow registers it. [`Request`] describes the fields.
 pub(crate) struct Call {
     pub key: Arc<str>,
+    /// The path of the context that it is called on. A child's result has a key from elsewhere.
+    pub path: Arc<str>,
     pub task: Task,
     pub fingerprint: Option<i64>,
     pub shielded: bool,
@@ -90,6 +96,8 @@ struct State<G> {
     /// See [`PendingRecord::ReturnMessages`].
     messages_to_return: Vec<(Arc<str>, i64)>,
     cancelled: CancellationToken,
+    spread: Spread,
+    children: Children,
     delivery: Option<Delivery>,
     /// The operations whose bodies the workflow tried to poll during a delivery, or when its task had to yield.
     deferred: VecDeque<OpId>,
@@ -112,6 +120,8 @@ struct Delivery {
 }
 
 struct Op<G> {
+    path: Arc<str>,
+    exposure: Exposure,
     waker: Option<Waker>,
     /// Whether the workflow has polled the operation since the last [`probe`](ReplayState::probe).
     polled: bool,
@@ -129,10 +139,22 @@ struct Op<G> {
 }
 
 impl<G> Op<G> {
-    fn new() -> Self {
+    fn new(path: Arc<str>, exposure: Exposure) -> Self {
         let (waker, polled, is_deferred, in_flight, wants_to_be_first, supervisor, grant, outcome, dropped) =
             Default::default();
-        Self { waker, polled, is_deferred, in_flight, wants_to_be_first, supervisor, grant, outcome, dropped }
+        Self {
+            path,
+            exposure,
+            waker,
+            polled,
+            is_deferred,
+            in_flight,
+            wants_to_be_first,
+            supervisor,
+            grant,
+            outcome,
+            dropped,
+        }
     }
 
     fn note_poll(&mut self, waker: &Waker) {
@@ -193,6 +215,8 @@ impl<G> ReplayState<G> {
             waits,
             messages_to_return,
             cancelled,
+            spread: Spread::default(),
+            children: Children::default(),
             delivery,
             deferred: VecDeque::new(),
             dropped_in_flight: HashSet::new(),
@@ -236,6 +260,10 @@ impl<G> ReplayState<G> {
     /// that is next in order, if it is waiting to commit.
     pub fn begin_delivery(&self) -> bool {
         let state = &mut *self.state.lock();
+        if state.stall.is_none() && state.children.release_workflow() {
+            state.delivery = Some(Delivery { recipient: None, taken: false, first_new_op: state.next_op });
+            return true;
+        }
         let Some(id) = state.stall.is_none().then(|| state.order.next()).flatten() else {
             let first = state.order.in_flight().next().and_then(|id| state.ops.get_mut(id));
             if let Some(op) = first.filter(|op| op.wants_to_be_first && state.stall.is_none()) {
@@ -334,7 +362,10 @@ impl<G> ReplayState<G> {
         state.limits.note_checkpoint();
         state.finish_write(outcome.number);
         match state.ops.get_mut(&request.op) {
-            Some(op) => state.order.add_awaited(op.outcome.insert(outcome).number, request.op),
+            Some(op) => {
+                state.spread.note_outcome(&outcome);
+                state.order.add_awaited(op.outcome.insert(outcome).number, request.op);
+            }
             None => state.messages_to_return.extend(outcome.message.map(|message| (request.key.clone(), message))),
         }
     }

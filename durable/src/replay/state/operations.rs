@@ -5,18 +5,21 @@ use std::task::{Poll, Waker};
 
 use tokio_util::sync::CancellationToken;
 
-use super::{Call, Event, Op, OpId, ReplayState, Request};
+use super::{Call, Children, Event, Op, OpId, ReplayState, Request};
 use crate::model::{Retrying, Stall, Timing};
 use crate::replay::{Found, Outcome};
 
 impl<G> ReplayState<G> {
     /// Registers a call, and returns its id and its [`Request::seen`]. A call that does not fit the history stalls the
     /// run, and never gets an event.
-    pub fn register(&self, Call { key, task, fingerprint, shielded, accepts }: Call) -> (OpId, i64) {
+    pub fn register(&self, Call { key, path, task, fingerprint, shielded, accepts }: Call) -> (OpId, i64) {
         let state = &mut *self.state.lock();
         let id = state.next_op;
         state.next_op += 1;
-        let mut op = Op::new();
+        let mut op = Op::new(path.clone(), state.spread.exposure_of_call(&path));
+        if task.starts_attached_child() && matches!(state.children, Children::None) {
+            state.children = Children::Started;
+        }
         let found = state.history.reach(&key, fingerprint);
         let may_have_begun =
             state.history.may_have_begun() && task.can_be_cut_short() || matches!(found, Ok(Found::Unrecorded(_)));
@@ -41,7 +44,7 @@ impl<G> ReplayState<G> {
             }
         };
         match found {
-            Ok(Found::Outcome(outcome)) => op.outcome = Some(outcome),
+            Ok(Found::Outcome(outcome)) => state.spread.note_outcome(op.outcome.insert(outcome)),
             Ok(Found::Supplied(content)) => state.requests.push(request(Retrying::default(), Some(content))),
             Ok(Found::Nothing(retrying) | Found::Unrecorded(retrying)) => state.requests.push(request(retrying, None)),
             Err(stall) => state.stall(stall),
@@ -56,14 +59,15 @@ impl<G> ReplayState<G> {
         let state = &mut *self.state.lock();
         let Some(op) = state.ops.get_mut(&id) else { return Poll::Pending };
         op.note_poll(waker);
-        if let Some(Outcome { number, content, .. }) = &op.outcome {
-            if let Some(delivery) = state.delivery.as_mut().filter(|delivery| delivery.recipient == Some(id)) {
-                let content = content.clone();
-                delivery.taken = true;
-                state.history.note_delivered(*number);
-                state.ops.remove(&id);
-                return Poll::Ready(Event::Outcome(content));
-            }
+        if let Some(delivery) = state.delivery.as_mut().filter(|delivery| delivery.recipient == Some(id))
+            && let Some(outcome) = op.outcome.take()
+        {
+            delivery.taken = true;
+            state.history.note_delivered(outcome.number);
+            state.spread_cancellation(id, &outcome);
+            state.ops.remove(&id);
+            return Poll::Ready(Event::Outcome(outcome.content));
+        } else if let Some(Outcome { number, .. }) = &op.outcome {
             state.order.add_awaited(*number, id);
         } else if op.grant.is_some() && state.admits_body(id, has_budget) {
             let grant = state.ops.get_mut(&id).and_then(|op| op.grant.take());
@@ -111,6 +115,7 @@ impl<G> ReplayState<G> {
         let Some(op) = state.ops.remove(&id) else { return };
         if let Some(Outcome { number, message, .. }) = op.outcome {
             state.order.remove_awaited(number);
+            state.spread.note_dropped(number);
             state.history.note_delivered(number);
             state.messages_to_return.extend(message.map(|message| (key.clone(), message)));
         }

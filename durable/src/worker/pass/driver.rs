@@ -51,7 +51,7 @@ pub(super) async fn drive(
     };
     pass.run.replay.begin_empty_delivery();
     let mut draining = pin!(pass.worker.draining.cancelled());
-    poll_fn(|cx| {
+    let end = poll_fn(|cx| {
         // Register to be woken by a shutdown or by the worker. The driver checks for both itself.
         let _ = draining.as_mut().poll(cx);
         pass.waker.register(cx.waker());
@@ -65,7 +65,15 @@ pub(super) async fn drive(
         monitored.iter_mut().filter(|_| !pass.residency.has_slot()).for_each(MonitoredPass::admit_others);
         polled
     })
-    .await
+    .await;
+    // A paused step has begun, and is dropped with the workflow.
+    let has_paused_step = pass.activity.lock().paused > 0;
+    drop(driver);
+    if has_paused_step && matches!(&end, End::Release(release) if !release.is_final()) {
+        let note = || pass.worker.store.note_cut_short(&pass.run.fence);
+        let _: Result<(), Done> = Box::pin(pass.retry("note an unfinished step", note)).await;
+    }
+    end
 }
 
 struct Driver<'p> {
@@ -210,6 +218,9 @@ impl<'p> Driver<'p> {
         if is_due || waits.needs_more_signals || pass.waker.wakes() > wakes_seen {
             return Some(pass.read_inbox().boxed());
         }
+        if no_engine_tasks && let Some(is_first) = pass.run.replay.needs_look_at_children(wakes_seen) {
+            return Some(pass.look_at_children(wakes_seen, is_first).boxed());
+        }
         pass.show_status(self.idle_since.is_some_and(|since| now >= since + SHOW_WAITING_AFTER))
     }
 
@@ -219,7 +230,7 @@ impl<'p> Driver<'p> {
         if waker.is_lost() || self.pass.lease.lost.is_cancelled() {
             return Next::End(End::Lost);
         }
-        let is_busy = self.pass.activity.lock().working > 0 || self.own_statement.is_some();
+        let is_busy = self.pass.activity.lock().has_steps_to_finish() || self.own_statement.is_some();
         if self.body.is_over() && !is_busy && !matches!(self.body.returned, Some(Release::Stalled(_))) {
             run.replay.admit_end();
         }
@@ -295,14 +306,11 @@ impl<'p> Driver<'p> {
             return wake_at(if was_shown_waiting { Some(now) } else { deadline });
         }
 
-        if paused > 0 {
-            pass.residency.give_up_slot();
-            return wake_at(if must_yield_slot && !shown_waiting { Some(now) } else { deadline });
-        }
-
         let since = *self.idle_since.get_or_insert(now);
         let operations = u32::try_from(pass.run.replay.ops_made()).unwrap_or(u32::MAX);
-        let suspend_at = since + STAY_PER_OPERATION.saturating_mul(operations).clamp(SHORTEST_STAY, LONGEST_STAY);
+        // A paused step is dropped with the workflow, and must run again. So its run stays for as long as any may.
+        let shortest = if paused > 0 { LONGEST_STAY } else { SHORTEST_STAY };
+        let suspend_at = since + STAY_PER_OPERATION.saturating_mul(operations).clamp(shortest, LONGEST_STAY);
         let due = deadline.into_iter().chain(backoff).min();
         let may_end_sooner = wait_summary.expects_messages || due.is_some_and(|due| due <= suspend_at);
         let stays = may_end_sooner && now < suspend_at && pass.residency.wait_in_memory(pass.worker);

@@ -43,6 +43,7 @@ fn replay_with(run: &ActiveRun, body: &mut Body, mut assume_more: impl FnMut() -
     loop {
         while body.poll_if_woken(true) {}
         run.replay.end_delivery();
+        run.replay.note_look_at_children(0, None);
         let has_ended = body.is_over() || run.replay.continuation().is_some();
         if !(run.replay.begin_delivery() || !has_ended && assume_more() && run.replay.begin_delivery()) {
             return has_ended;

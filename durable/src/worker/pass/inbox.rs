@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{Done, Pass};
 use crate::model::text::storable;
-use crate::model::{Content, Message};
+use crate::model::{Content, Message, Release};
 use crate::replay::{Cancellation, Outcome, PendingRecord, Request};
 use crate::store::{InboxRead, StepWrite, Write};
 use crate::worker::Wakeup;
@@ -46,8 +46,7 @@ impl Pass<'_> {
                 // Cancel the children before recording the cancellation. After a crash in between, the next pass
                 // cancels them again; in the other order, it would never cancel them.
                 if is_first {
-                    self.retry("cancel the run's children", || store.cancel_children(&run.fence)).await?;
-                    self.worker.wakeups.broadcast(Wakeup::WOKEN);
+                    self.end_children(true).await?;
                 }
                 self.record(outcomes).await
             }
@@ -62,6 +61,32 @@ impl Pass<'_> {
                 self.record(self.assign_numbers(ended)).await
             }
         }
+    }
+
+    /// Returns one of the run's unfinished attached children, and first cancels them all if `cancels` is set.
+    async fn end_children(&self, cancels: bool) -> Result<Option<String>, Done> {
+        let end = || self.worker.store.end_children(&self.run.fence, cancels);
+        let unfinished = self.retry("cancel the run's children", end).await?.ok_or_else(|| self.mark_lost())?;
+        if cancels && unfinished.is_some() {
+            self.worker.wakeups.broadcast(Wakeup::WOKEN);
+        }
+        Ok(unfinished)
+    }
+
+    /// Finds out whether the children that a failing workflow waits for have ended. `wakes` is the run's wake counter before this
+    /// look, so a child that ends during it brings another.
+    pub(super) async fn look_at_children(&self, wakes: i64, is_first: bool) -> Result<(), Done> {
+        self.run.replay.note_look_at_children(wakes, self.end_children(is_first).await?);
+        Ok(())
+    }
+
+    /// The end of a run that has recorded nothing, if it or its parent was cancelled before it began.
+    pub(super) async fn end_before_start(&self) -> Option<Release> {
+        if !self.run.is_child && !self.run.replay.wait_summary().is_cancelling {
+            return None;
+        }
+        let read = || self.worker.store.cancellation_before_start(&self.run.fence);
+        Some(Release::Cancelled(self.retry("look for a cancellation", read).await.ok()??.into()))
     }
 
     /// Fetches and checks the content of the message that ends a wait. Returns `None` if the content is missing or does

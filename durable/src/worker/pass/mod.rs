@@ -75,6 +75,13 @@ pub(super) struct Activity {
     has_read_inbox: bool,
 }
 
+impl Activity {
+    /// Whether the pass must go on for an effect that has begun. A paused step may never be polled again.
+    fn has_steps_to_finish(&self) -> bool {
+        self.working > self.paused
+    }
+}
+
 /// How a pass ends.
 enum End {
     Release(Release),
@@ -180,7 +187,7 @@ pub(super) async fn run_pass(
     waker: &PassWaker,
     claim: Claim,
 ) -> Option<Release> {
-    let Claim { id, run_id, name, token, fresh_input, inbox_empty_at, scheduled_for, crashes, .. } = claim;
+    let Claim { id, run_id, name, token, fresh_input, inbox_empty_at, is_child, scheduled_for, crashes, .. } = claim;
     let fence = Arc::new(Fence { id, run_id, token, worker: lease.id, build: worker.settings.build.clone() });
     let (store, workflow) = (&worker.store, worker.registry.get(&name)?);
     let prepare = async {
@@ -197,10 +204,10 @@ pub(super) async fn run_pass(
             return Box::pin(release::release(store, &fence, End::Release(Release::Stalled(stall)), false)).await;
         }
     };
-    let input = loaded.input.take();
+    let (input, is_blank) = (loaded.input.take(), loaded.is_blank());
     let history = History::new(fence.build.clone(), workflow.rules, loaded);
-    let run =
-        Arc::new(ActiveRun::new(fence.clone(), worker.environment.clone(), workflow.name, history, scheduled_for));
+    let run = ActiveRun::new(fence.clone(), worker.environment.clone(), workflow.name, history, scheduled_for);
+    let run = Arc::new(ActiveRun { is_child, ..run });
     let future = (workflow.run)(Ctx::new(run.clone()), input?, worker.environment.size_limit);
     let (held_lease, draining) = (lease.clone(), worker.draining.clone());
     let pass = Pass {
@@ -219,6 +226,9 @@ pub(super) async fn run_pass(
     // Read the inbox first, so that a cancellation which has already been sent is seen before the first step.
     if inbox_empty_at.is_none() {
         let _: Result<(), Done> = pass.read_inbox().await;
+        if is_blank && let Some(cancelled) = pass.end_before_start().await {
+            return Box::pin(release::release(store, &fence, End::Release(cancelled), false)).await;
+        }
     }
     let end = driver::drive(&pass, workflow, future, monitored).await;
     let cut_short = pass.activity.lock().cut_short;

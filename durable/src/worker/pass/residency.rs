@@ -20,8 +20,8 @@ enum Occupancy {
     Memory {
         _permit: OwnedSemaphorePermit,
     },
-    /// The pass holds no permit, and stays in memory whether or not there is room. It has a step that has begun, or is
-    /// waiting to begin a monitored pass.
+    /// The pass holds no permit, and stays in memory whether or not there is room. It is waiting to begin a monitored
+    /// pass.
     Pinned,
 }
 

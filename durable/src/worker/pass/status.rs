@@ -87,7 +87,7 @@ impl Pass<'_> {
         } else if has_slot {
             self.status.asking.lock().take();
             self.status.shown.send_replace(Shown::Running);
-        } else if self.activity.lock().working > 0 {
+        } else if self.activity.lock().has_steps_to_finish() {
             // The pass cannot end while a step is under way.
             sleep(worker.settings.poll_interval).await;
         } else if !self.pause_before_asking_again().await {
