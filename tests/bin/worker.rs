@@ -2,10 +2,12 @@
 
 use support::bank::{credit, transfer};
 use support::job::{job, tick};
+use support::payroll::payroll;
 use support::script::script;
 
 fn main() -> anyhow::Result<()> {
     support::worker::serve("worker process", |builder| {
-        builder.register::<script>().register::<job>().register::<tick>().register::<transfer>().register::<credit>()
+        let builder = builder.register::<script>().register::<job>().register::<tick>();
+        builder.register::<transfer>().register::<credit>().register::<payroll>()
     })
 }

@@ -114,6 +114,9 @@ onPage("a stalled run takes a value, and a waiting one a signal", async (page) =
 
   await page.locator('[data-key="ship"] button').click();
   await press(page, "Fork from here");
+  await page.locator("dialog .preview").getByText("Succeeded before, and will be repeated (1)").waitFor();
+  assert.equal(await page.locator("dialog .preview li").innerText(), "ship");
+  await shoot(page, "fork");
   await confirm(page);
   await page.getByRole("heading", { name: "order-124-fork" }).waitFor();
   await press(page, "Delete");

@@ -51,7 +51,7 @@ pub async fn tour(world: &World, builder: Builder) {
 
     let failed = desk.job(&engine, "failed", "fail").await.unwrap();
     failure(&failed).await;
-    failed.retry().await.unwrap();
+    assert!(matches!(failed.retry().await, Err(durable::Error::Refused { .. })));
     failed.delete().await.unwrap();
     let cancelled = desk.job(&engine, "cancelled", "wait").delay(Duration::from_secs(3600)).await.unwrap();
     job::resume(&engine, "cancelled").await.unwrap().cancel().await.unwrap();

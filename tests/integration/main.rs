@@ -31,6 +31,7 @@ mod log;
 mod long_lives;
 mod lost_replies;
 mod manual;
+mod mending;
 mod notify;
 mod observability;
 mod order;

@@ -8,6 +8,7 @@ pub mod citus;
 pub mod desk;
 pub mod hostile;
 pub mod job;
+pub mod payroll;
 pub mod process;
 pub mod proxy;
 pub mod script;

@@ -32,80 +32,90 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+-- Supplies a value for a step of an unfinished run, and resumes the run.
+CREATE OR REPLACE FUNCTION durable.supply_to_unfinished(run durable.runs, to_key text, value jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    -- A wait can have a value only in place of its failure, or of an earlier value that did not decode.
+    PERFORM FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id AND key = to_key;
+    PERFORM durable.refuse(format('%s is a wait that has not failed: send the signal, or act on the child', to_json(to_key)))
+    WHERE NOT FOUND AND NOT durable.has_effect(to_key);
+    IF NOT durable.supply_value(run.id, to_key, value) THEN
+        PERFORM durable.refuse(format('the step %s has an outcome already: fork the run from there to have another', to_json(to_key)));
+    END IF;
+    IF run.started_at IS NOT NULL THEN
+        PERFORM durable.resume_run(run.id, run.name, NULL, NULL);
+        -- A pass that holds the run may be about to suspend it. The wake makes sure that the run is due again.
+        INSERT INTO durable.wakes (workflow_id, origin, cause) VALUES (run.id, run.origin, '@supply');
+    END IF;
+END $$;
+
 -- Why the run's state does not allow this action, or null if it does.
 CREATE OR REPLACE FUNCTION durable.why_not(action text, run durable.runs) RETURNS text LANGUAGE sql IMMUTABLE RETURN CASE
-    WHEN action = 'delete' OR (action IN ('retry', 'supply') AND run.status = 'failed') THEN NULL
+    WHEN action = 'delete' OR action = 'fork' OR (action IN ('retry', 'supply') AND run.status IN ('failed', 'cancelled')) THEN NULL
     WHEN action = 'retry' AND run.status = 'stalled' THEN 'it is stalled, and has not failed: resume it'
     WHEN action = 'retry' THEN 'it is ' || run.status || ', and has not failed'
-    WHEN action = 'fork' THEN CASE WHEN run.finished_at IS NULL
-        THEN 'it is ' || run.status || ', and would go on beside its fork: terminate it first' END
     WHEN action = 'resume' AND run.status = 'failed' THEN 'it has failed: retry it'
     WHEN run.finished_at IS NOT NULL THEN 'it has finished as ' || run.status
     WHEN action = 'resume' AND run.token IS NOT NULL THEN 'a worker holds it'
 END;
 
--- Carries out an action and records it, or raises DR003 with the reason why it cannot. Returns the id of the fork, if
--- it makes one. For a fork, any `value` but null means to go ahead even though compensations have run.
-CREATE OR REPLACE FUNCTION durable.take_action(act durable.interventions, run durable.runs, value jsonb) RETURNS text
-LANGUAGE plpgsql AS $$
+-- Carries out an action and records it, or raises DR003 with the reason why it cannot. Returns the id of the fork, if it makes one, and
+-- what runs again. For a fork, any `value` but null means to go ahead even though compensations have run.
+--
+-- A dry run is rolled back afterwards. It ends no run, because that may end the run's transactions, which a rollback would not undo.
+CREATE OR REPLACE FUNCTION durable.carry_out(
+    act durable.interventions, run durable.runs, value jsonb, is_dry_run boolean, OUT fork_id text, OUT listed jsonb[]
+) LANGUAGE plpgsql AS $$
 BEGIN
     CASE act.action
     WHEN 'resume' THEN
         PERFORM durable.resume_run(run.id, run.name, NULL, NULL);
     WHEN 'retry' THEN
-        PERFORM durable.retry_run(run.id, run.finished_at);
+        listed := durable.retry_with(run, NULL, NULL);
     WHEN 'supply' THEN
-        IF run.status = 'failed' THEN
-            PERFORM durable.retry_run(run.id, run.finished_at);
-            PERFORM FROM durable.failed_attempts WHERE workflow_id = run.id AND run_id = run.run_id AND key = act.subject;
-            IF NOT FOUND THEN
-                RAISE EXCEPTION '% is not a step that it failed at', to_json(act.subject) USING ERRCODE = 'DR003';
-            END IF;
-        END IF;
-        IF NOT durable.supply_value(run.id, act.subject, value) THEN
-            RAISE EXCEPTION 'the step % has an outcome already', to_json(act.subject) USING ERRCODE = 'DR003';
-        END IF;
-        IF run.started_at IS NOT NULL THEN
-            PERFORM durable.resume_run(run.id, run.name, NULL, NULL);
-            -- A pass that holds the run may be about to suspend it. The wake makes sure that the run is due again.
-            INSERT INTO durable.wakes (workflow_id, origin, cause) VALUES (run.id, run.origin, '@supply');
+        IF run.finished_at IS NOT NULL THEN
+            listed := durable.retry_with(run, act.subject, value);
+        ELSE
+            PERFORM durable.supply_to_unfinished(run, act.subject, value);
         END IF;
     WHEN 'fork' THEN
         IF act.related_id IS NULL THEN
-            PERFORM durable.refuse_if_forked(run.id);
+            PERFORM durable.refuse(reason) FROM durable.forked_as(run.id) AS reason WHERE reason IS NOT NULL;
             act.related_id := run.id || '-fork';
         END IF;
-        IF octet_length(act.related_id) > 1024 THEN
-            RAISE EXCEPTION 'its id is too long to make another from: give the fork one' USING ERRCODE = 'DR003';
-        END IF;
-        PERFORM durable.fork_run(run, act.subject, act.related_id, value IS NOT NULL), durable.note_intervention(
-            (act.related_id, act.id, 'start', act.subject, run.id, act.operator, act.reason, NULL));
+        PERFORM durable.refuse('its id is too long to make another from: give the fork one') WHERE octet_length(act.related_id) > 1024;
+        PERFORM durable.check_takeover(run) WHERE run.finished_at IS NULL;
+        listed := durable.make_fork(run, act.subject, act.related_id, value IS NOT NULL);
+        PERFORM durable.terminate(run.id, run.origin) WHERE run.finished_at IS NULL AND NOT is_dry_run;
+        PERFORM durable.note_intervention((act.related_id, act.id, 'start', act.subject, run.id, act.operator, act.reason, NULL));
     WHEN 'signal' THEN
         PERFORM durable.post(run.id, run.origin, act.subject, value, NULL, NULL);
     WHEN 'cancel' THEN
+        PERFORM FROM durable.messages WHERE workflow_id = run.id AND origin = run.origin AND name = '@cancel' AND takers > 0;
+        PERFORM durable.refuse('it has had a cancellation, and gets no second one: let it end, or terminate it') WHERE FOUND;
         PERFORM durable.post(run.id, run.origin, '@cancel', NULL, NULL, NULL);
     WHEN 'terminate' THEN
-        IF NOT durable.terminate(run.id, run.origin) THEN
+        IF NOT is_dry_run AND NOT durable.terminate(run.id, run.origin) THEN
             PERFORM durable.post(run.id, run.origin, '@terminate', NULL, NULL, NULL);
         END IF;
     WHEN 'delete' THEN
-        IF NOT durable.delete_run(run.id, run.origin) THEN
+        IF NOT is_dry_run AND NOT durable.delete_run(run.id, run.origin) THEN
             RAISE EXCEPTION 'the run is locked' USING ERRCODE = 'lock_not_available';
         END IF;
     END CASE;
     IF NOT durable.note_intervention(act) THEN
         RAISE EXCEPTION 'an earlier try has just committed' USING ERRCODE = 'serialization_failure';
     END IF;
-    RETURN act.related_id;
+    fork_id := act.related_id;
 END $$;
 
--- The entry point for an action on one run. Returns why the action was refused, if it was, or no row if there is no
--- such run. A bulk action also gives `statuses` and `created_before`, which the run must still match.
+-- The entry point for an action on one run. Returns why the action was refused, if it was, or no row if there is no such run. A bulk
+-- action also gives `statuses` and `created_before`, which the run must still match. `redone` lists what runs again, as JSON.
 --
--- A dry run takes the action too and then rolls it back, so that it is refused for the same reasons.
-CREATE OR REPLACE FUNCTION durable.intervene(
+-- A dry run takes the action too and then rolls it back, so that it is refused for the same reasons and lists the same.
+CREATE OR REPLACE FUNCTION durable.act_on_run(
     act durable.interventions, value jsonb, statuses text[], created_before timestamptz, is_dry_run boolean
-) RETURNS TABLE (refusal text, fork_id text) LANGUAGE plpgsql
+) RETURNS TABLE (refusal text, fork_id text, redone jsonb) LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = '50ms' AS $$
@@ -119,8 +129,19 @@ BEGIN
         RETURN;
     END IF;
     SELECT * INTO run FROM durable.runs WHERE id = act.workflow_id;
-    -- A finished run is locked, so that it is neither retried nor deleted meanwhile.
     IF run.finished_at IS NOT NULL THEN
+        -- A finished run is locked, so that it is neither retried nor deleted meanwhile.
+        SELECT * INTO run FROM durable.runs WHERE id = act.workflow_id FOR UPDATE;
+    ELSIF act.action = 'fork' AND NOT is_dry_run AND run.id IS NOT NULL THEN
+        -- An unfinished one must record nothing that its fork would lack. If its tx steps hold the lock, they are ended, and so run again.
+        PERFORM FROM durable.runs WHERE id = act.workflow_id FOR UPDATE SKIP LOCKED;
+        IF NOT FOUND THEN
+            BEGIN
+                PERFORM durable.end_transactions(ARRAY[durable.mark_of(run.id)]);
+            EXCEPTION WHEN insufficient_privilege THEN
+                -- This role must wait for them.
+            END;
+        END IF;
         SELECT * INTO run FROM durable.runs WHERE id = act.workflow_id FOR UPDATE;
     END IF;
     IF run.id IS NULL OR run.created_at >= created_before THEN
@@ -130,12 +151,13 @@ BEGIN
         WHEN run.status <> ALL (statuses) THEN 'it is ' || run.status || ' by now'
         WHEN created_before IS NOT NULL AND act.action IN ('retry', 'supply', 'fork') AND run.finished_at IS NOT NULL AND run.tie <> 'detached'
             THEN format('its parent %s has been told of its end: act on the parent, or on this run by its id', to_json(run.parent_id))
+        WHEN created_before IS NOT NULL AND act.action = 'fork' AND run.finished_at IS NULL AND statuses IS NULL
+            THEN format('it is %s, and a fork would stop it: give that status in the filter, or the run''s id', run.status)
         ELSE durable.why_not(act.action, run)
     END;
-    -- A dry run skips terminating and deleting. They may end the run's transactions, which a rollback would not undo.
-    IF refusal IS NULL AND NOT (is_dry_run AND act.action IN ('terminate', 'delete')) THEN
+    IF refusal IS NULL THEN
         BEGIN
-            fork_id := durable.take_action(act, run, value);
+            SELECT done.fork_id, to_jsonb(done.listed) INTO fork_id, redone FROM durable.carry_out(act, run, value, is_dry_run) AS done;
             IF is_dry_run THEN
                 RAISE EXCEPTION 'a dry run' USING ERRCODE = 'DR004';
             END IF;
@@ -145,6 +167,14 @@ BEGIN
         END;
     END IF;
     RETURN NEXT;
+END $$;
+
+-- What clients of format 1 call.
+CREATE OR REPLACE FUNCTION durable.intervene(
+    act durable.interventions, value jsonb, statuses text[], created_before timestamptz, is_dry_run boolean
+) RETURNS TABLE (refusal text, fork_id text) LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT a.refusal, a.fork_id FROM durable.act_on_run(act, value, statuses, created_before, is_dry_run) a;
 END $$;
 
 -- Starts a run, and records which operator did. `found_id` and `difference` are as for queue_run, and `is_new` says

@@ -1,133 +1,203 @@
--- Forking. A fork is a new run with a finished run's input, and with the checkpoints that it had before some step. The
--- functions here raise DR003, with the reason, if the fork cannot be made.
+-- Forking. A fork is a new run with another's input, and with its checkpoints apart from a chosen one and those that depend on it.
 
--- The checkpoints of `history` that a fork from `target` keeps.
-CREATE OR REPLACE FUNCTION durable.records_before(history durable.checkpoints[], target durable.checkpoints, despite_undo boolean)
-RETURNS durable.checkpoints[] LANGUAGE plpgsql AS $$
+-- The keys of the checkpoints that a fork from `target` leaves out. With `despite_undo`, it may keep what compensations have undone.
+CREATE OR REPLACE FUNCTION durable.plan_fork(run durable.runs, history durable.checkpoints[], target durable.checkpoints, despite_undo boolean)
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    is_undone boolean := target.key !~ '(^|/)@undo:' AND EXISTS (SELECT 1 FROM unnest(history) WHERE key ~ '(^|/)@undo:');
-    kept      durable.checkpoints[];
+    redone text[] := durable.with_dependents(history, ARRAY[target.key]);
+    undo   text[] := ARRAY(SELECT key FROM unnest(history) WHERE durable.compensation_of(key) IS NOT NULL);
+    culprit text;
 BEGIN
-    IF is_undone AND NOT despite_undo AND target.error IS NOT NULL AND target.seen > 0 THEN
-        RAISE EXCEPTION 'its compensations have undone steps before %: fork from the first of those', to_json(target.key)
-            USING ERRCODE = 'DR003';
+    IF durable.compensation_of(target.key) IS NULL AND NOT despite_undo AND durable.is_compensating(run, history) THEN
+        PERFORM durable.refuse(CASE WHEN run.finished_at IS NULL THEN 'its compensations are under way: wait until it has ended'
+            ELSE 'it was terminated during its compensations. Find out what they undid, and then fork even if compensated' END);
     END IF;
-    -- A fork from a child's result goes back to the start of that child.
-    target := coalesce((SELECT c FROM unnest(history) c WHERE key = replace(target.key, '@result:', '@child:')), target);
-    -- A step of another branch may have been called before the workflow got the target's outcome. It then does not
-    -- depend on that outcome, and its result is kept. But if compensations have run, they may have undone it, so only
-    -- what the workflow had seen when it called the target is kept.
-    kept := ARRAY(
-        SELECT c FROM unnest(history) c WHERE key <> target.key AND CASE
-            WHEN target.number IS NULL OR number IS NULL THEN true
-            WHEN is_undone THEN number <= target.seen
-            ELSE number < target.number OR seen < target.number AND error IS NULL
-        END);
-    -- The deadline of a wait that is not over is left out, so that the fork sets a new one.
-    RETURN ARRAY(
-        WITH named AS MATERIALIZED (SELECT c, key, number, regexp_replace(key, '#[0-9]+$', '') AS name FROM unnest(kept) c)
-        SELECT c FROM named r LEFT JOIN (SELECT name, max(number) AS last FROM named GROUP BY name) AS ends
-            ON ends.name = replace(r.name, '@deadline:', '@receive:')
-        WHERE CASE WHEN key ~ '@sleep:' THEN replace(key, '@sleep:', '@woke:') IN (SELECT key FROM named)
-                   WHEN key ~ '@deadline:' THEN number < last ELSE true END);
+    IF durable.compensation_of(target.key) IS NULL AND EXISTS (SELECT FROM unnest(undo) key WHERE durable.has_effect(key)) THEN
+        -- What went on beside the target, and may have been undone, has to be done again too.
+        redone := durable.with_dependents(
+            history, redone || ARRAY(SELECT key FROM durable.undone_effects(history) WHERE number > target.seen));
+        IF NOT despite_undo THEN
+            SELECT key INTO culprit FROM unnest(durable.open_failures(history, '{}', NULL)) key WHERE durable.compensation_of(key) IS NOT NULL;
+            PERFORM durable.refuse(format(
+                'its compensation %s has failed, so a fork would repeat what is not undone: retry the run first', to_json(culprit)))
+            WHERE culprit IS NOT NULL;
+            SELECT key INTO culprit FROM durable.undone_effects(history) u
+            WHERE is_likely AND NOT EXISTS (SELECT FROM unnest(redone) k WHERE k = u.key) ORDER BY number LIMIT 1;
+            PERFORM durable.refuse(format(
+                'its compensations have undone steps before %s, probably from %s on. Fork from there or, if they did not undo that step, '
+                'fork even if compensated', to_json(target.key), to_json(culprit)))
+            WHERE culprit IS NOT NULL;
+        END IF;
+    END IF;
+    IF durable.compensation_of(target.key) IS NULL THEN
+        redone := redone || undo || text '@compensating';
+        -- Any other failure that nothing has acted on would end the fork as it ended the run.
+        IF run.status IN ('failed', 'cancelled') THEN
+            redone := redone || durable.with_dependents(history, durable.open_failures(history, redone, target.key));
+        END IF;
+    END IF;
+    -- A fork from a child's result starts that child anew. A wait that is redone, or was left open, gets a new deadline, unless the run
+    -- is still in that wait.
+    RETURN redone || replace(target.key, '@result:', '@child:') || ARRAY(
+        SELECT key FROM durable.deadlines(history) WHERE end_key IN (SELECT unnest(redone))
+        UNION ALL
+        SELECT key FROM durable.deadlines(history) WHERE end_key IS NULL AND (run.finished_at IS NOT NULL OR deadline <= durable.micros(durable.now())));
 END $$;
 
--- Queues `fork_id` as a fork of `run` from the step `from_key`.
-CREATE OR REPLACE FUNCTION durable.fork_run(run durable.runs, from_key text, fork_id text, despite_undo boolean) RETURNS void
+-- The checkpoint with this key. A step that was under way when the run stopped has none, and nor has a child's result that the run
+-- did not wait for. For those this makes one up, with no number.
+CREATE OR REPLACE FUNCTION durable.fork_target(run durable.runs, history durable.checkpoints[], from_key text) RETURNS durable.checkpoints
 LANGUAGE plpgsql AS $$
 DECLARE
-    fork_run_id uuid := gen_random_uuid();
-    history     durable.checkpoints[] := '{}';
-    entry       durable.checkpoints;
-    target      durable.checkpoints;
-    kept        durable.checkpoints[];
-    taken       bigint[];
-    taken_later bigint[];
-    children    text[];
-    awaited     text[] := '{}';
-    given       jsonb;
-    msg         durable.messages;
+    target durable.checkpoints;
 BEGIN
-    FOR entry IN SELECT * FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id LOOP
-        history := history || entry;
-    END LOOP;
-    SELECT * INTO target FROM unnest(history) WHERE key = from_key;
+    SELECT * INTO target FROM unnest(history) WHERE key = from_key AND key <> '@fork';
     IF NOT FOUND THEN
-        target.key := from_key;
-        PERFORM FROM durable.failed_attempts WHERE workflow_id = run.id AND run_id = run.run_id AND key = from_key;
-        IF NOT FOUND THEN
-            RAISE EXCEPTION 'it has no step with the key %', to_json(from_key) USING ERRCODE = 'DR003';
+        SELECT from_key, coalesce(max(number), 0) INTO target.key, target.seen FROM unnest(history);
+        IF from_key ~ '@result:[^/]*$' AND EXISTS (SELECT FROM unnest(history) WHERE key = replace(from_key, '@result:', '@child:')) THEN
+            RETURN target;
         END IF;
+        PERFORM FROM durable.failed_attempts WHERE workflow_id = run.id AND run_id = run.run_id AND key = from_key LIMIT 1;
+        PERFORM durable.refuse(format('it has no step with the key %s', to_json(from_key))) WHERE NOT FOUND;
     END IF;
-    SELECT error INTO given FROM durable.results WHERE workflow_id = run.id AND run_id = run.run_id;
-    IF target.number IS NULL AND given->>'kind' IS DISTINCT FROM 'terminated' THEN
-        RAISE EXCEPTION 'it ended without an outcome of %: fork from the step that ended it', to_json(from_key) USING ERRCODE = 'DR003';
+    IF target.number IS NULL THEN
+        PERFORM FROM durable.results WHERE workflow_id = run.id AND run_id = run.run_id AND error->>'kind' IS DISTINCT FROM 'terminated';
+        PERFORM durable.refuse(format('it ended without an outcome of %s: fork from the step that ended it', to_json(from_key))) WHERE FOUND;
     END IF;
-    kept := durable.records_before(history, target, despite_undo);
-
-    INSERT INTO durable.runs
-        (id, run_id, origin, name, queue, limit_key, priority, status, due_at, created_at, scheduled_for)
-    VALUES (fork_id, fork_run_id, fork_run_id, run.name, run.queue, run.limit_key, run.priority, 'queued', durable.now(),
-            durable.now(), run.scheduled_for)
-    ON CONFLICT (id) DO NOTHING;
-    IF NOT FOUND THEN
-        RAISE EXCEPTION 'the id % is taken', to_json(fork_id) USING ERRCODE = 'DR003';
-    END IF;
-    SELECT input INTO given FROM durable.inputs WHERE workflow_id = run.id AND run_id = run.run_id;
-    INSERT INTO durable.inputs (workflow_id, run_id, input) VALUES (fork_id, fork_run_id, given);
-    -- The copies have no fingerprints, because a step's argument may be made from the run's id, and the fork has
-    -- another id.
-    FOREACH entry IN ARRAY kept LOOP
-        INSERT INTO durable.checkpoints
-            (workflow_id, run_id, key, number, output, error, refusal, seen, message, build, attempt, started_at, recorded_at)
-        VALUES (fork_id, fork_run_id, entry.key, entry.number, entry.output, entry.error, entry.refusal, entry.seen,
-                entry.message, entry.build, entry.attempt, entry.started_at, entry.recorded_at);
-    END LOOP;
-
-    -- The fork gets the signals that are unread or that this history received, except the one that the step `from_key`
-    -- itself received. It also gets the results of the children whose start it keeps.
-    taken := ARRAY(SELECT message FROM unnest(kept) WHERE message IS NOT NULL);
-    taken_later := ARRAY(SELECT message FROM unnest(history) WHERE message IS NOT NULL AND key <> from_key);
-    children := ARRAY(SELECT '@child:' || (output #>> '{}') FROM unnest(kept) WHERE key ~ '(^|/)@child:[^/]*$' AND output IS NOT NULL);
-    FOR msg IN
-        SELECT * FROM durable.messages
-        WHERE workflow_id = run.id AND origin = run.origin AND rejection IS NULL AND (takers = 0 OR id = ANY (taken_later))
-          AND (NOT starts_with(name, '@') OR name = ANY (children))
-    LOOP
-        msg.takers := (msg.id = ANY (taken))::integer;
-        CONTINUE WHEN msg.takers = 0 AND msg.error->>'kind' = 'child_cancelled';
-        -- An earlier fork with this id may have been deleted, and its copy not yet.
-        DELETE FROM durable.messages WHERE workflow_id = fork_id AND id = msg.id;
-        INSERT INTO durable.messages (workflow_id, id, origin, name, payload, error, dedupe_key, sent_at, takers)
-        VALUES (fork_id, msg.id, fork_run_id, msg.name, msg.payload, msg.error, msg.dedupe_key, msg.sent_at, msg.takers);
-        awaited := awaited || msg.name;
-    END LOOP;
-    FOR entry IN
-        SELECT * FROM unnest(kept) WHERE '@child:' || (output #>> '{}') = ANY (children) AND key ~ '@child:'
-          AND '@child:' || (output #>> '{}') <> ALL (awaited) AND replace(key, '@child:', '@result:') NOT IN (SELECT key FROM unnest(kept))
-    LOOP
-        msg.workflow_id := entry.output #>> '{}';
-        PERFORM FROM durable.runs WHERE id = msg.workflow_id AND tie <> 'detached';
-        IF NOT FOUND THEN
-            PERFORM FROM durable.messages WHERE workflow_id = run.id AND name = '@child:' || msg.workflow_id;
-        END IF;
-        IF FOUND THEN
-            RAISE EXCEPTION 'a child that it started before that step has no result to give: fork from %', to_json(entry.key)
-                USING ERRCODE = 'DR003';
-        END IF;
-    END LOOP;
-    PERFORM durable.note_key_changes(ARRAY[fork_id]), durable.commit_as_one();
+    RETURN target;
 END $$;
 
--- Raises DR003 if the run has been forked. The fork does the run's work in its place, so a retry or another fork must
--- not do that work again by accident.
-CREATE OR REPLACE FUNCTION durable.refuse_if_forked(wanted text) RETURNS void LANGUAGE plpgsql AS $$
+-- Copies the checkpoints that a fork keeps, and the progress that they published.
+CREATE OR REPLACE FUNCTION durable.copy_history(run durable.runs, fork durable.runs, history durable.checkpoints[], redone text[]) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
-    fork_id text;
+    gap       bigint := durable.first_gap(history, redone);
+    kept      jsonb := (SELECT jsonb_object_agg(key, true) FROM durable.pick(history, redone || text '@fork', false));
+    entry     durable.checkpoints;
+    published durable.updates;
 BEGIN
-    SELECT related_id INTO fork_id FROM durable.interventions WHERE workflow_id = wanted AND action = 'fork' ORDER BY acted_at DESC LIMIT 1;
+    -- The copies have no fingerprints, because a step's argument may be made from the run's id, and the fork has another id.
+    FOR entry IN SELECT * FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id LOOP
+        CONTINUE WHEN kept->entry.key IS NULL;
+        entry.build := CASE WHEN entry.number > gap THEN durable.mark_kept(entry.build) ELSE entry.build END;
+        INSERT INTO durable.checkpoints
+            (workflow_id, run_id, key, number, output, error, refusal, seen, message, build, attempt, started_at, recorded_at)
+        VALUES (fork.id, fork.run_id, entry.key, entry.number, entry.output, entry.error, entry.refusal, entry.seen,
+                entry.message, entry.build, entry.attempt, entry.started_at, entry.recorded_at);
+    END LOOP;
+    -- What the run published before it continued as new is kept too, under a run_id that is no other's.
+    FOR published IN SELECT * FROM durable.updates WHERE workflow_id = run.id AND origin = run.origin LOOP
+        CONTINUE WHEN published.run_id = run.run_id AND kept->published.key IS NULL;
+        published.run_id := CASE WHEN published.run_id = run.run_id THEN fork.run_id
+            ELSE encode(substr(sha256(uuid_send(fork.run_id) || uuid_send(published.run_id)), 1, 16), 'hex')::uuid END;
+        INSERT INTO durable.updates (workflow_id, origin, topic, place, value, run_id, key, attempt, execution, sequence, restarts, published_at)
+        VALUES (fork.id, fork.origin, published.topic, published.place, published.value, published.run_id, published.key, published.attempt,
+                published.execution, published.sequence, published.restarts, published.published_at);
+    END LOOP;
+END $$;
+
+-- Gives a fork the signals that are unread or that this history received, except the one that the step `from_key` itself received. It
+-- also gets the results of the children whose start it keeps, apart from the failures that are `outdated`.
+CREATE OR REPLACE FUNCTION durable.copy_messages(
+    run durable.runs, fork durable.runs, history durable.checkpoints[], redone text[], from_key text, outdated text[]
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    -- These are objects for the sake of looking their keys up. This one says of each message that was received whether it still is.
+    is_taken jsonb := (SELECT jsonb_object_agg(message, is_kept) FROM (
+        SELECT message, true AS is_kept FROM durable.pick(history, redone, false)
+        UNION ALL SELECT message, false FROM durable.pick(history, redone, true) WHERE key <> from_key) AS m WHERE message IS NOT NULL);
+    children jsonb := (SELECT jsonb_object_agg('@child:' || (output #>> '{}'), true) FROM durable.pick(history, redone, false)
+                       WHERE key ~ '@child:[^/]*$' AND output IS NOT NULL);
+    retried  jsonb := (SELECT jsonb_object_agg(name, true) FROM unnest(outdated) name);
+    msg      durable.messages;
+BEGIN
+    FOR msg IN SELECT * FROM durable.messages WHERE workflow_id = run.id AND origin = run.origin AND rejection IS NULL LOOP
+        CONTINUE WHEN msg.takers > 0 AND is_taken->(msg.id::text) IS NULL OR starts_with(msg.name, '@') AND children->msg.name IS NULL;
+        CONTINUE WHEN msg.error IS NOT NULL AND retried->msg.name IS NOT NULL;
+        msg.takers := (is_taken->(msg.id::text) = 'true' IS TRUE)::integer;
+        -- An earlier fork with this id may have been deleted, and its copy not yet.
+        DELETE FROM durable.messages WHERE workflow_id = fork.id AND id = msg.id;
+        INSERT INTO durable.messages (workflow_id, id, origin, name, payload, error, dedupe_key, sent_at, takers)
+        VALUES (fork.id, msg.id, fork.origin, msg.name, msg.payload, msg.error, msg.dedupe_key, msg.sent_at, msg.takers);
+    END LOOP;
+END $$;
+
+-- A step that was under way when the run stopped, or that timed out, may have had its effect. If it does not depend on what is
+-- redone, it must have the same idempotency key in the fork. The record `@fork` says which do (see src/replay/history/inherited.rs).
+CREATE OR REPLACE FUNCTION durable.inherit_keys(run durable.runs, fork durable.runs, history durable.checkpoints[], redone text[], from_key text)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    moment  timestamptz := durable.now();
+    earlier jsonb;
+BEGIN
+    SELECT output INTO earlier FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id AND key = '@fork';
+    earlier := jsonb_build_array(jsonb_build_object(
+        'run_id', run.run_id,
+        'through', (SELECT coalesce(max(number), 0) FROM durable.pick(history, redone, false)),
+        'renewed', ARRAY(SELECT key FROM durable.pick(history, redone, true) WHERE durable.has_effect(key)
+                         AND (key = from_key OR coalesce(error->>'kind', '') NOT IN ('timeout', 'panic', 'cancelled')))
+    )) || coalesce(earlier, '[]');
+    INSERT INTO durable.checkpoints (workflow_id, run_id, key, output, recorded_at) VALUES (fork.id, fork.run_id, '@fork', earlier, moment);
+END $$;
+
+-- Queues `fork_id` as a fork of `run` from the step `from_key`, and returns what runs again. The caller has locked the run, and must
+-- terminate it if it is unfinished.
+CREATE OR REPLACE FUNCTION durable.make_fork(run durable.runs, from_key text, fork_id text, despite_undo boolean) RETURNS jsonb[]
+LANGUAGE plpgsql SET enable_nestloop = off AS $$
+DECLARE
+    history  durable.checkpoints[] := durable.outline_of(run);
+    target   durable.checkpoints := durable.fork_target(run, history, from_key);
+    redone   text[];
+    fork     durable.runs;
+    children record;
+    given    jsonb;
+BEGIN
+    IF target.recorded_at IS NULL THEN
+        history := history || target;
+    END IF;
+    redone := durable.plan_fork(run, history, target, despite_undo);
+
+    SELECT error INTO given FROM durable.results WHERE workflow_id = run.id AND run_id = run.run_id;
+    fork.run_id := gen_random_uuid();
+    fork.cut_short := run.cut_short OR run.token IS NOT NULL OR given->>'kind' IS NOT DISTINCT FROM 'terminated';
+    INSERT INTO durable.runs (id, run_id, origin, name, queue, limit_key, priority, status, due_at, created_at, scheduled_for, cut_short)
+    VALUES (fork_id, fork.run_id, fork.run_id, run.name, run.queue, run.limit_key, run.priority, 'queued', durable.now(),
+            durable.now(), run.scheduled_for, fork.cut_short)
+    ON CONFLICT (id) DO NOTHING RETURNING * INTO fork;
+    PERFORM durable.refuse(format('the id %s is taken', to_json(fork_id))) WHERE NOT FOUND;
+    SELECT input INTO given FROM durable.inputs WHERE workflow_id = run.id AND run_id = run.run_id;
+    INSERT INTO durable.inputs (workflow_id, run_id, input) VALUES (fork_id, fork.run_id, given);
+
+    -- This locks the children, so none can end between here and the copying of their results.
+    PERFORM durable.await_children(run.id);
+    SELECT * INTO children FROM durable.mend_children(run, fork, history, redone, true);
+    redone := redone || children.anew;
+    UPDATE durable.runs SET holds_children = true WHERE id = fork_id AND children.holds;
+    PERFORM durable.copy_history(run, fork, history, redone), durable.copy_messages(run, fork, history, redone, from_key, children.outdated);
+    -- A second fork is there to do things again, and must not share keys with the first.
+    IF run.status <> 'completed' AND durable.forked_as(run.id) IS NULL THEN
+        PERFORM durable.inherit_keys(run, fork, history, redone, from_key);
+    END IF;
+    IF run.finished_at IS NULL THEN
+        UPDATE durable.dedupe_keys SET workflow_id = fork_id, origin = fork.origin WHERE workflow_id = run.id AND origin = run.origin;
+    END IF;
+    PERFORM durable.note_key_changes(ARRAY[fork_id]), durable.commit_as_one();
+    RETURN durable.describe_redone(run.id, history, redone, from_key) || children.listed;
+END $$;
+
+-- Refuses to fork an unfinished run whose work the fork could not take over.
+CREATE OR REPLACE FUNCTION durable.check_takeover(run durable.runs) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    saved text;
+BEGIN
+    PERFORM FROM durable.runs WHERE id = run.parent_id AND origin = run.parent_origin AND finished_at IS NULL;
+    PERFORM durable.refuse(format(
+        'its parent %s would not get the result of a fork: fork the parent from %s, or terminate this run first',
+        to_json(run.parent_id), to_json(replace(substr(run.id, 38), '@child:', '@result:'))))
+    WHERE FOUND AND run.tie <> 'detached';
+    SELECT key INTO saved FROM durable.unrecorded u WHERE workflow_id = run.id AND run_id = run.run_id AND is_last LIMIT 1;
     IF FOUND THEN
-        RAISE EXCEPTION '% has been forked as %. Act on that, or fork again under an id that you give', to_json(wanted), to_json(fork_id)
-            USING ERRCODE = 'DR003';
+        PERFORM FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id AND key = saved;
+        PERFORM durable.refuse(format('the outcome of %s is saved and not recorded yet: resume the run first', to_json(saved))) WHERE NOT FOUND;
     END IF;
 END $$;

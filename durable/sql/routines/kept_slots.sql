@@ -118,7 +118,7 @@ BEGIN
     IF NOT durable.is_distributed() THEN
         PERFORM durable.count_slot(run, CASE WHEN run.stage = 'keeping' THEN -1 ELSE 1 END);
     END IF;
-    IF run.stage = 'begun' AND run.started_at IS NOT NULL THEN
+    IF run.stage <> 'keeping' AND run.started_at IS NOT NULL THEN
         PERFORM durable.defer(run.id, run.origin, 'children', 'lend');
     END IF;
 END $$;

@@ -17,10 +17,11 @@ WHERE finished_at IS NULL AND NOT EXISTS (
     SELECT FROM (SELECT expires_at, workflows, queues FROM durable.workers) w
     WHERE durable.worker_serves(w.expires_at, w.workflows, w.queues, r.name, r.queue));
 
--- The checkpoints of each run. The stored build of one that lay in its run's past ends in " (late)" or " (skipped)".
+-- The checkpoints of each run. The stored build of one that lay in its run's past ends in " (late)" or " (skipped)", and that of
+-- one that a retry or a fork has kept out of order in " (kept)".
 CREATE OR REPLACE VIEW durable.steps AS
 SELECT c.workflow_id, c.key, c.output, c.error,
-       c.refusal, c.number, c.attempt, regexp_replace(c.build, ' [(](late|skipped)[)]$', '') AS build, c.started_at, c.recorded_at,
+       c.refusal, c.number, c.attempt, regexp_replace(c.build, ' [(](late|skipped|kept)[)]$', '') AS build, c.started_at, c.recorded_at,
        CASE substring(c.build FROM ' [(](late|skipped)[)]$') WHEN 'late' THEN 'ran' WHEN 'skipped' THEN 'skipped' END AS late
 FROM durable.checkpoints c
 JOIN durable.runs r ON r.id = c.workflow_id AND r.run_id = c.run_id;
@@ -31,7 +32,7 @@ SELECT workflow_id, run_id, input, continued_at FROM durable.kept_histories;
 
 CREATE OR REPLACE VIEW durable.past_steps AS
 SELECT c.workflow_id, c.run_id, c.key, c.output, c.error,
-       c.number, c.attempt, regexp_replace(c.build, ' [(](late|skipped)[)]$', '') AS build, c.started_at, c.recorded_at,
+       c.number, c.attempt, regexp_replace(c.build, ' [(](late|skipped|kept)[)]$', '') AS build, c.started_at, c.recorded_at,
        CASE substring(c.build FROM ' [(](late|skipped)[)]$') WHEN 'late' THEN 'ran' WHEN 'skipped' THEN 'skipped' END AS late
 FROM durable.checkpoints c
 JOIN durable.kept_histories k ON k.workflow_id = c.workflow_id AND k.run_id = c.run_id;

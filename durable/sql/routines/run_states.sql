@@ -9,7 +9,7 @@ SELECT r.id, CASE
     WHEN (    (worker IS NULL) = (token IS NULL)
           AND num_nulls(parent_id, parent_origin, tie) IN (0, 3)
           AND coalesce(tie IN ('attached', 'shielded', 'detached'), true)
-          AND CASE stage WHEN 'new' THEN slot_of IS NULL AND started_at IS NULL
+          AND CASE stage WHEN 'new' THEN slot_of IS NULL AND worker IS NULL
                          WHEN 'begun' THEN slot_of IS NULL
                          WHEN 'keeping' THEN slot_of = r.origin AND started_at IS NOT NULL
                          WHEN 'borrowing' THEN slot_of <> r.origin END

@@ -1,6 +1,6 @@
 //! Acting on one run.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{Action, Admin, Filter, Operator};
@@ -29,6 +29,36 @@ pub struct Outcome {
     pub refusal: Option<String>,
     /// The id of the run that a fork started.
     pub fork_id: Option<String>,
+    /// The steps that a retry, a fork or a supplied value makes run again, in their recorded order. Those of children come last.
+    pub steps: Vec<Redone>,
+    /// The steps of compensations that have run, and that run again if the fork fails.
+    pub compensations: Vec<Redone>,
+}
+
+/// A step that runs again. It may also be a wait, or the start of a child, which then does all its work anew.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Redone {
+    /// The id of the run that recorded it: the one that is acted on, or a descendant.
+    pub run: String,
+    /// Its key in that run.
+    pub key: String,
+    /// Whether it succeeded before, so that its effect is repeated.
+    pub had_succeeded: bool,
+}
+
+/// One entry of the list that the SQL returns.
+#[derive(Deserialize)]
+struct Listed {
+    #[serde(flatten)]
+    step: Redone,
+    is_certain: bool,
+}
+
+impl Outcome {
+    pub(crate) fn refused(id: &str, reason: String) -> Self {
+        Self { id: id.to_owned(), refusal: Some(reason), fork_id: None, steps: Vec::new(), compensations: Vec::new() }
+    }
 }
 
 impl Admin {
@@ -43,7 +73,7 @@ impl Admin {
         self.act_on_one(id, action, by, false).await
     }
 
-    /// Gives what [`act`](Self::act) would, and changes nothing.
+    /// Gives what [`act`](Self::act) would, with the steps that would run again, and changes nothing.
     ///
     /// # Errors
     ///
@@ -78,7 +108,13 @@ impl Admin {
         let (store, action_id) = (self.store()?, Uuid::now_v7());
         let acted = store.retry_briefly(|| store.apply_action(id, action_id, filter, action, by, is_dry_run)).await;
         let acted = acted.map_err(|error| map_jsonb_error(action.json_name(), error))?;
-        let Some((mut refusal, fork_id)) = acted else { return Ok(None) };
+        let Some((mut refusal, fork_id, listed)) = acted else { return Ok(None) };
+        let listed: Vec<Listed> = serde_json::from_str(&listed)
+            .map_err(|error| Error::Decode { id: id.to_owned(), reason: error.to_string() })?;
+        let (mut steps, mut compensations) = (Vec::new(), Vec::new());
+        for Listed { step, is_certain } in listed {
+            if is_certain { &mut steps } else { &mut compensations }.push(step);
+        }
         if refusal.is_none() && !is_dry_run {
             self.engine.wakeups().broadcast(Wakeup::ALL);
             if action.name() == "terminate" {
@@ -88,6 +124,6 @@ impl Admin {
                 refusal = ended.map(|status| format!("it finished as {status} before the request reached it"));
             }
         }
-        Ok(Some(Outcome { id: id.to_owned(), refusal, fork_id }))
+        Ok(Some(Outcome { id: id.to_owned(), refusal, fork_id, steps, compensations }))
     }
 }

@@ -100,7 +100,7 @@ impl<'a> Bulk<'a> {
             if let Some(throttle) = &mut throttle {
                 throttle.tick().await;
             }
-            let gone = || Outcome { id: run.id.clone(), refusal: Some("it has been deleted".into()), fork_id: None };
+            let gone = || Outcome::refused(&run.id, "it has been deleted".into());
             let outcome = admin.apply(&run.id, &filter, &action, &by, is_dry_run).await?.unwrap_or_else(gone);
             tally.add(&outcome);
             observer(&outcome);

@@ -35,7 +35,7 @@ mod start;
 mod steps;
 mod story;
 
-pub use action::Outcome;
+pub use action::{Outcome, Redone};
 pub use bulk::{Bulk, Tally};
 pub use checkup::{Check, Verdict};
 pub use fleet::Interval;

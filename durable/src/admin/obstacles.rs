@@ -58,7 +58,7 @@ pub enum ObstacleKind {
     InLine,
     /// It cannot go on until someone acts.
     Stalled,
-    /// It has failed, at the step with this key if there is one.
+    /// It has failed, at the step with this key if there is one, or it was cancelled and a compensation has failed.
     Failed,
     /// The engine keeps failing at something for it although the database answers, and is still trying.
     Fault,
@@ -153,27 +153,38 @@ impl Admin {
 }
 
 fn failure(story: &Story) -> Option<Obstacle> {
-    let error = story.error.as_ref().filter(|_| story.run.status == Status::Failed)?;
+    let error = story.error.as_ref().filter(|_| story.run.status == Status::Failed || is_failed_undo(story))?;
     let is_cause = |step: &&StepRecord| step.error.as_ref().is_some_and(|own| own.message == error.message);
-    let key = story.steps.iter().rev().find(is_cause).map(|step| step.key.as_str());
-    let is_undone = story.steps.iter().any(|step| step.key.split('/').any(|part| part.starts_with("@undo:")));
+    let key =
+        story.steps.iter().rev().filter(|step| !is_compensation(step)).find(is_cause).map(|step| step.key.as_str());
     let what = key.map_or_else(|| "The workflow".to_owned(), |key| format!("The step {key:?}"));
     let is_effect = |step: &&StepRecord| matches!(step.kind, StepKind::Step | StepKind::StartChild | StepKind::Send);
     let later = story.steps.iter().rev().take_while(|step| key.is_some_and(|key| key != step.key)).find(is_effect);
     let remedy = match story.actions.iter().rev().find(|it| it.action == "fork").and_then(|it| it.related_id.as_ref()) {
         Some(fork) => format!("It has been forked as {fork:?}."),
-        None if is_undone => {
+        None if is_failed_undo(story) => {
+            "Remove the cause, then retry the run, which runs only the compensations that failed.".to_owned()
+        }
+        None if story.steps.iter().any(is_compensation) => {
             "Its compensations have run, so it cannot be retried: fork it from the first step that they undid."
                 .to_owned()
         }
-        None if later.is_some() || story.children.iter().any(|child| child.status == Status::Cancelled) => {
-            "Remove the cause, then retry the run or, if that is refused for what followed the failure, fork it."
-                .to_owned()
+        None if key.is_none() || later.is_some() || story.children.iter().any(|it| it.status == Status::Cancelled) => {
+            "Remove the cause, then retry the run. If that cannot help, the refusal says what can.".to_owned()
         }
         None => "Remove the cause, then retry the run.".to_owned(),
     };
     let explanation = format!("{what} failed: {}. {remedy}", error.to_string().trim_end_matches('.'));
     Some(Obstacle::new(ObstacleKind::Failed, key, explanation))
+}
+
+fn is_compensation(step: &StepRecord) -> bool {
+    step.key.contains("@undo:")
+}
+
+/// Whether a compensation of a run that has ended has failed.
+fn is_failed_undo(story: &Story) -> bool {
+    story.error.iter().flat_map(|error| &error.causes).any(|cause| cause.starts_with("the compensation "))
 }
 
 fn stall(story: &Story, row: &RunRow) -> Option<Obstacle> {

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::{FailedAttempt, FailureInfo, Timestamp};
+use crate::model::Timing;
 use crate::replay::split;
 use crate::store::admin::StepRow;
 
@@ -106,6 +107,7 @@ impl StepRecord {
             _ => StepState::Completed,
         };
         let refusal = refusal.map(|message| FailureInfo { kind: "refused".to_owned(), message, causes: Vec::new() });
+        let build = build.map(|build| Timing::split(&build).0.to_owned());
         let (kind, branch, name) = Self::parse_key(&key);
         let (branch, name, error) = (branch.to_owned(), name.to_owned(), error.or(refusal));
         Self {

@@ -1,11 +1,13 @@
 //! `start`, and the actions on runs.
 
+use std::io::IsTerminal;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::arguments::{Act, ActionOptions, Database, OnRuns, Selection, Start, WithValue};
 use super::input;
+use super::preview::{self, Preview};
 use super::problem::{Code, Problem, Result};
 use super::screen::{GOOD, Screen, WARNING, cell, styled};
 use crate::Error;
@@ -89,10 +91,33 @@ struct Task {
 }
 
 impl Task {
-    fn confirm(&self, what: &str) -> Result {
+    fn confirm(&self, what: &str, preview: &Preview) -> Result {
         let (first, rest) = self.action.name().split_at(1);
-        self.screen
-            .confirm(&format!("{}{rest} {what}?", first.to_uppercase()), self.options.yes || self.options.dry_run)
+        let repeats = match preview.repeats {
+            0 => String::new(),
+            1 => ", and repeat 1 step that succeeded".to_owned(),
+            steps => format!(", and repeat {steps} steps that succeeded"),
+        };
+        let question = format!("{}{rest} {what}{repeats}?", first.to_uppercase());
+        self.screen.confirm(&question, self.options.yes || self.options.dry_run)
+    }
+
+    /// Whether to make a dry run first, and show what will run again.
+    fn needs_preview(&self) -> bool {
+        matches!(self.action.name(), "retry" | "fork" | "supply") && !self.options.dry_run
+    }
+
+    /// A run that would be refused is left out. The action itself says why.
+    async fn preview_of(&self, ids: &[String]) -> Result<Preview> {
+        let (mut preview, by) = (Preview::default(), self.options.author.operator());
+        for id in ids.iter().filter(|_| self.needs_preview()) {
+            match self.admin.dry_run(id, &self.action, &by).await {
+                Err(Error::Refused { .. } | Error::NotFound { .. }) => {}
+                outcome => preview.add(&outcome?),
+            }
+        }
+        preview.show(self.screen);
+        Ok(preview)
     }
 
     async fn apply(&self, id: &str) -> std::result::Result<Outcome, Error> {
@@ -104,18 +129,21 @@ impl Task {
     }
 
     async fn on_one(&self, id: &str) -> Result {
-        if matches!(self.action.name(), "terminate" | "delete") {
+        let preview = self.preview_of(&[id.to_owned()]).await?;
+        // A script that names one run has never had to confirm a fork.
+        if matches!(self.action.name(), "terminate" | "delete") || preview.repeats > 0 && std::io::stdin().is_terminal()
+        {
             let run = self.admin.run(id).await?;
-            self.confirm(&format!("the {} run {id:?} of {:?}", run.status, run.workflow))?;
+            self.confirm(&format!("the {} run {id:?} of {:?}", run.status, run.workflow), &preview)?;
         }
         self.print_outcome(&self.apply(id).await?)
     }
 
     async fn on_each(&self, ids: &[String]) -> Result {
-        self.confirm(&format!("{} runs", ids.len()))?;
+        self.confirm(&format!("{} runs", ids.len()), &self.preview_of(ids).await?)?;
         let mut tally = Tally::default();
         for id in ids {
-            let refused = |reason: String| Outcome { id: id.clone(), refusal: Some(reason), fork_id: None };
+            let refused = |reason: String| Outcome::refused(id, reason);
             let outcome = match self.apply(id).await {
                 Err(Error::Refused { reason, .. }) => refused(reason),
                 Err(Error::NotFound { .. }) => refused("there is no such run".to_owned()),
@@ -138,10 +166,15 @@ impl Task {
         if runs == 0 {
             return self.print_summary(Tally::default());
         }
-        self.confirm(&format!("{runs} {}", if runs == 1 { "run" } else { "runs" }))?;
+        let (mut preview, by) = (Preview::default(), self.options.author.operator());
+        if self.needs_preview() {
+            self.admin.act_on(&filter, &self.action, &by).dry_run(true).on_each(|outcome| preview.add(outcome)).await?;
+            preview.show(self.screen);
+        }
+        self.confirm(&format!("{runs} {}", if runs == 1 { "run" } else { "runs" }), &preview)?;
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left");
         let progress = ProgressBar::new(runs).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        let bulk = self.admin.act_on(&filter, &self.action, &self.options.author.operator());
+        let bulk = self.admin.act_on(&filter, &self.action, &by);
         let bulk =
             self.options.rate.into_iter().fold(bulk.dry_run(self.options.dry_run), |bulk, rate| bulk.per_second(rate));
         // A failure to print, such as a closed pipe, must not stop the action half-way.
@@ -174,7 +207,9 @@ impl Task {
             (None, Some(fork)) => styled(format!("{lead}{done} {fork}"), GOOD),
             (None, None) => styled(format!("{lead}{done}"), GOOD),
         };
-        self.screen.line([cell(&outcome.id), said])
+        self.screen.line([cell(&outcome.id), said])?;
+        let mut steps = preview::lines(outcome).filter(|_| self.options.dry_run);
+        steps.try_for_each(|step| self.screen.line([cell(format!("  {step}"))]))
     }
 
     fn print_summary(&self, Tally { done, refused }: Tally) -> Result {

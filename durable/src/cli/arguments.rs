@@ -91,14 +91,14 @@ pub enum Command {
 pub enum Act {
     /// Try a stalled run again, or begin a delayed one now
     Resume(OnRuns),
-    /// Continue a failed run from the step that it failed at
+    /// Run again what has failed, and repeat nothing that succeeded
     Retry(OnRuns),
     /// Record a step's result by hand, and go on from there
     #[command(
         override_usage = "durable supply [OPTIONS] <ID> <KEY> <JSON>\n       durable supply [OPTIONS] <FILTER> <KEY> <JSON>"
     )]
     Supply(WithValue),
-    /// Start a new run that repeats a finished one from a step on
+    /// Start a new run that repeats a step and those that depend on it. An unfinished run is terminated
     Fork {
         /// The key of the first step to run again
         #[arg(long, value_name = "KEY")]
@@ -106,7 +106,7 @@ pub enum Act {
         /// The new run's id, by default the old one and -fork. With it, a run can be forked more than once
         #[arg(long, value_name = "ID")]
         new_id: Option<String>,
-        /// Keep the steps before the failed one, although compensations have run
+        /// Go ahead whatever compensations have undone, or have failed to undo
         #[arg(long)]
         even_if_compensated: bool,
         #[command(flatten)]

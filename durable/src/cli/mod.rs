@@ -8,6 +8,7 @@ mod actions;
 mod arguments;
 mod fleet;
 mod input;
+mod preview;
 mod problem;
 mod runs;
 mod screen;

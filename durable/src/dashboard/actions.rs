@@ -46,6 +46,8 @@ fn is_same_origin(headers: &HeaderMap) -> bool {
 pub(super) struct OnRun {
     id: String,
     reason: Option<String>,
+    #[serde(default)]
+    dry_run: bool,
     #[serde(flatten)]
     action: RunAction,
 }
@@ -55,9 +57,20 @@ pub(super) struct OnRun {
 enum RunAction {
     Resume,
     Retry,
-    Supply { key: String, json: String },
-    Fork { key: String, new_id: Option<String> },
-    Signal { name: String, json: String },
+    Supply {
+        key: String,
+        json: String,
+    },
+    Fork {
+        key: String,
+        new_id: Option<String>,
+        #[serde(default)]
+        even_if_compensated: bool,
+    },
+    Signal {
+        name: String,
+        json: String,
+    },
     Cancel,
     Terminate,
     Delete,
@@ -65,20 +78,23 @@ enum RunAction {
 
 pub(super) async fn on_run(
     Authorized(admin, by): Authorized,
-    Json(OnRun { id, reason, action }): Json<OnRun>,
+    Json(OnRun { id, reason, dry_run, action }): Json<OnRun>,
 ) -> Reply<Outcome> {
     let action = match action {
         RunAction::Resume => Action::resume(),
         RunAction::Retry => Action::retry(),
         RunAction::Supply { key, json } => Action::supply(key, json),
-        RunAction::Fork { key, new_id: None } => Action::fork(key),
-        RunAction::Fork { key, new_id: Some(id) } => Action::fork_as(key, id),
+        RunAction::Fork { key, new_id, even_if_compensated } => {
+            let fork = new_id.map_or_else(|| Action::fork(&key), |id| Action::fork_as(&key, id));
+            if even_if_compensated { fork.even_if_compensated() } else { fork }
+        }
         RunAction::Signal { name, json } => Action::signal(name, json),
         RunAction::Cancel => Action::cancel(),
         RunAction::Terminate => Action::terminate(),
         RunAction::Delete => Action::delete(),
     };
-    Ok(Json(admin.act(&id, &action, &reason.into_iter().fold(by, Operator::because)).await?))
+    let by = reason.into_iter().fold(by, Operator::because);
+    Ok(Json(if dry_run { admin.dry_run(&id, &action, &by).await } else { admin.act(&id, &action, &by).await }?))
 }
 
 #[derive(Deserialize)]

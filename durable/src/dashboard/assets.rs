@@ -19,6 +19,7 @@ const ASSETS: &[(&str, &str)] = &embed!(
     "icon.svg",
     "main.js",
     "overview.js",
+    "preview.js",
     "run.js",
     "runs.js",
     "style.css",

@@ -98,15 +98,19 @@ impl<W: Workflow> Handle<W> {
         supplied.then_some(()).ok_or_else(|| Error::AlreadyRecorded { id: self.id.clone(), key: key.to_owned() })
     }
 
-    /// Continues a failed run from the step that it failed at, under the same id. Earlier steps keep their results.
-    /// That step keeps its idempotency key and its old attempts, and gets its `retries` anew. Failed children whose
-    /// failure it had not dealt with are retried too. A deadline that has passed is dropped. The run does not wait for
-    /// another that has since taken its deduplication key, or for a later tick of its schedule.
+    /// Continues a failed run under the same id. Each step that failed runs again, unless the workflow has acted on that failure,
+    /// and so does each receive that timed out and each child that failed. Every step that succeeded keeps its result.
+    ///
+    /// A step keeps its idempotency key and its old attempts, and gets its `retries` anew. If compensations have run, only those
+    /// that failed are retried, and the run may also be a cancelled one. The run waits for its queue's limits as a new one does,
+    /// but not for another run that has since taken its deduplication key, or for a later tick of its schedule. A deadline that has
+    /// passed is dropped.
     ///
     /// # Errors
     ///
-    /// [`Error::Refused`] if the run has not failed, if an effect began after its last failure, as a
-    /// compensation does, if its end cancelled a child, or if it has been forked.
+    /// [`Error::Refused`] if a retry cannot help, with the action that can. That is so if the run has not failed, if an effect
+    /// depends on the failure that ended it, if its compensations have all succeeded, if a child that it needs was cancelled, or if it
+    /// has been forked. A run that failed in its own code can be retried only once another build serves it.
     pub async fn retry(&self) -> Result<(), Error> {
         self.check("retry")?;
         self.state().await?;

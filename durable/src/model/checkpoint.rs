@@ -42,10 +42,17 @@ pub(crate) enum Timing {
     Late,
     /// The same for a step that was therefore not run.
     Skipped,
+    /// It was on time, but a retry or a fork has since taken back an operation that came before it, and on which it does not seem
+    /// to depend. A replay may have to run that operation before it gets here. Only the SQL sets this.
+    Kept,
 }
 
 impl Timing {
-    const MARKS: [(Self, &str); 2] = [(Self::Late, " (late)"), (Self::Skipped, " (skipped)")];
+    const MARKS: [(Self, &str); 3] = [(Self::Late, " (late)"), (Self::Skipped, " (skipped)"), (Self::Kept, " (kept)")];
+
+    pub fn is_late(self) -> bool {
+        matches!(self, Self::Late | Self::Skipped)
+    }
 
     pub fn mark(self, build: &str) -> Cow<'_, str> {
         let mark = Self::MARKS.into_iter().find(|(timing, _)| *timing == self);

@@ -13,7 +13,7 @@ pub(crate) enum Task {
     Wait(Wait),
     Now,
     Uuid,
-    /// Records whether the run takes the new side of a patch.
+    /// Records this answer, such as whether the run takes the new side of a patch.
     Patch(bool),
     /// Records a deadline that is this long from now.
     Deadline(i64),

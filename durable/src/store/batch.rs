@@ -46,7 +46,7 @@ pub(crate) struct StepWrite {
     pub key: Arc<str>,
     pub attempt: u32,
     pub took: Duration,
-    /// The highest checkpoint number that the workflow had been given when it made the call.
+    /// The highest number among the outcomes that the call can have used.
     pub seen: i64,
     pub timing: Timing,
 }

@@ -26,7 +26,7 @@ const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         breaking: false,
-        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories),
+        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, mending),
     },
 ];
 
@@ -63,6 +63,8 @@ const ROUTINES: &[&str] = files!("routines":
     continue_as_new,
     progress,
     takeover,
+    dependencies,
+    mending,
     retry,
     fork,
     actions,

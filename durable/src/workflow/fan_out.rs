@@ -9,6 +9,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 
 use super::Ctx;
+use super::scope::Scope;
 use crate::{Failure, FailureKind};
 
 /// One item of a fan-out, which shares a cancellation with the other items: once one of them has received it, each of
@@ -144,7 +145,7 @@ impl<'run> Ctx<'run> {
         T: Send + 'a,
         F: Future<Output = Result<T, Failure>> + Send + 'a,
     {
-        let mut scope = self.branch(name);
+        let (mut all, seen) = (self.branch(name), self.seen());
         let items: Vec<(String, I)> = items.into_iter().map(|item| (key(&item).to_string(), item)).collect();
         // The future is boxed so that the compiler proves it `Send` here, where the items' lifetimes are still known.
         Box::pin(async move {
@@ -160,7 +161,8 @@ impl<'run> Ctx<'run> {
                     && running.len() < limit
                     && let Some((index, (key, item))) = items.next()
                 {
-                    let mut cx = scope.branch(key);
+                    let mut cx = all.branch(key);
+                    cx.scope = Some(Scope::new(seen, cx.scope.take()));
                     let (cancellation, outer) = (cancellation.clone(), cx.item.take());
                     cx.item = Some(Arc::new(Item { cancellation, has_received: AtomicBool::new(false), outer }));
                     let work = work(cx, item);

@@ -14,6 +14,7 @@ mod execution;
 mod fan_out;
 pub(crate) mod hooks;
 mod saga;
+mod scope;
 mod step;
 mod tx;
 mod values;
@@ -52,6 +53,7 @@ pub struct Ctx<'run> {
     compensations: saga::Compensations,
     /// The fan-out item that this context belongs to, if any.
     item: Option<Arc<fan_out::Item>>,
+    scope: Option<Arc<scope::Scope>>,
     /// Keeps the context out of `tokio::spawn`.
     lifetime: PhantomData<&'run ()>,
 }
@@ -64,6 +66,7 @@ impl<'run> Ctx<'run> {
             shielded: false,
             compensations: Arc::default(),
             item: None,
+            scope: None,
             lifetime: PhantomData,
         }
     }
@@ -94,6 +97,7 @@ impl<'run> Ctx<'run> {
             shielded: self.shielded,
             compensations,
             item: self.item.clone(),
+            scope: self.scope.clone(),
             lifetime: PhantomData,
         }
     }

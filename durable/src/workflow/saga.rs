@@ -8,8 +8,9 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::Ctx;
+use super::scope::Scope;
 use crate::Failure;
-use crate::replay::record_name;
+use crate::replay::{Task, record_name};
 
 /// A run's compensations, by name, oldest first. Registering one is part of the workflow's own code, so every
 /// pass builds the same list, and it need not be stored.
@@ -47,8 +48,8 @@ impl<'run> Ctx<'run> {
         let keys = self.keys.branch_as(record_name("undo", name));
         // The compensation's context gets a list of its own, which is never run. Sharing the run's list would make a
         // reference cycle.
-        let (run, compensations) = (self.run.clone(), Arc::default());
-        let cx = Ctx { run, keys, shielded: true, compensations, item: None, lifetime: PhantomData };
+        let (run, compensations, scope) = (self.run.clone(), Arc::default(), Some(Scope::new(self.seen(), None)));
+        let cx = Ctx { run, keys, shielded: true, compensations, item: None, scope, lifetime: PhantomData };
         self.compensations.lock().push((name.to_owned(), Box::pin(async move { undo(cx).await.map(drop) })));
     }
 
@@ -73,6 +74,10 @@ impl<'run> Ctx<'run> {
         let compensations = std::mem::take(&mut *self.compensations.lock());
         if self.run.is_child || !compensations.is_empty() {
             poll_fn(|cx| self.run.replay.poll_children_ended(cx.waker())).await;
+        }
+        // Nothing else is written before a step runs, and a fork must not keep what a compensation may be undoing.
+        if !compensations.is_empty() {
+            let _: Result<bool, Failure> = self.perform("@compensating", Task::Patch(true)).await;
         }
         for (name, undo) in compensations.into_iter().rev() {
             if let Err(also) = undo.await {

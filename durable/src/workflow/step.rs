@@ -8,6 +8,7 @@ use tokio::task::coop::has_budget_remaining;
 
 use super::execution::{Execution, Grant, Report};
 use super::fan_out::Item;
+use super::scope::Scope;
 use super::{ActiveRun, Ctx};
 use crate::model::id::LONGEST_KEY;
 use crate::model::{Content, Stall, StepSpec, current_workflow};
@@ -29,6 +30,7 @@ pub struct Step<T> {
     pub(super) seen: i64,
     pub(super) shielded: bool,
     item: Option<Arc<Item>>,
+    scope: Option<Arc<Scope>>,
     outcome: Option<Content>,
     pub(super) codec: Codec<T>,
 }
@@ -126,22 +128,16 @@ impl<T> Step<T> {
         let item = cx.item.clone().filter(|_| !shielded);
         let outcome =
             item.as_ref().and_then(|item| item.pending_cancellation()).map(|it| Content::Error(it.to_json().into()));
-        let path = cx.keys.path().clone();
+        let (path, scope) = (cx.keys.path().clone(), cx.scope.clone());
+        let (seen, accepts) = (scope.as_deref().map(Scope::seen), codec.accepts);
         let (op, seen) = match outcome {
             Some(_) => {
                 run.replay.note_cancelled(&path);
                 (UNREGISTERED, 0)
             }
-            None => run.replay.register(Call {
-                key: key.clone(),
-                path,
-                task,
-                fingerprint,
-                shielded,
-                accepts: codec.accepts,
-            }),
+            None => run.replay.register(Call { key: key.clone(), path, task, fingerprint, shielded, seen, accepts }),
         };
-        Self { run, op, key, fingerprint, seen, shielded, item, outcome, codec }
+        Self { run, op, key, fingerprint, seen, shielded, item, scope, outcome, codec }
     }
 
     /// Waits until the body is to be executed. Returns `None` once the step has its outcome.
@@ -151,7 +147,8 @@ impl<T> Step<T> {
         }
         match poll_fn(|cx| self.poll_event(cx)).await {
             Event::Grant(grant) => Some(Execution::new(self, grant)),
-            Event::Outcome(content) => {
+            Event::Outcome(content, number) => {
+                self.scope.iter().zip(number).for_each(|(scope, number)| scope.note_outcome(number));
                 self.outcome = Some(content);
                 None
             }

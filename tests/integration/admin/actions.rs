@@ -117,7 +117,7 @@ async fn a_refusal_or_a_dry_run_changes_and_records_nothing() {
         ("a", Action::fork_as("plain", "ship"), "the id \"ship\" is taken"),
         ("ship", Action::resume(), "retry it"),
         ("undoable ship", Action::retry(), "its compensation"),
-        ("a sleep", Action::fork("plain"), "terminate it first"),
+        ("a sleep", Action::supply("@receive:word", "1"), "send the signal"),
         ("a sleep", Action::supply("plain", "1"), "has an outcome already"),
         ("a sleep", Action::supply("@woke:long", "null"), "engine's own records"),
         ("a sleep", Action::signal("@cancel", "null"), "begins with @"),

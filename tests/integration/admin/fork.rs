@@ -91,7 +91,7 @@ async fn a_fork_gets_the_later_signals_and_waits_anew_at_its_own() {
 }
 
 #[tokio::test]
-async fn a_fork_keeps_a_finished_child_and_is_refused_for_a_cancelled_one() {
+async fn a_fork_keeps_a_finished_child_and_continues_a_cancelled_one() {
     let world = World::new().await;
     let engine = world.worker::<errand>().await;
     soon(errand::start(&engine, "r", "beside:c".to_owned()).await.unwrap().result()).await.unwrap();
@@ -101,14 +101,17 @@ async fn a_fork_keeps_a_finished_child_and_is_refused_for_a_cancelled_one() {
     }
 
     world.close("broken").await;
-    failure(&errand::start(&engine, "s", "beside:sleep".to_owned()).await.unwrap()).await;
-    let refusal = engine.admin().act("s", &Action::fork("ship"), &by()).await.unwrap_err();
-    assert_has!(refusal, "fork from \"@child:errand\"");
-    assert_eq!(world.count("durable.workflows WHERE id LIKE 's-%'").await, 0);
+    failure(&errand::start(&engine, "s", "beside:receive".to_owned()).await.unwrap()).await;
+    world.until_any("durable.workflows WHERE parent_id = 's' AND status = 'cancelled'").await;
+    world.open("broken").await;
+    let fork = fork(&engine, "s", "ship").await;
+    let child = world.texts("SELECT id FROM durable.workflows WHERE parent_id = 's from ship'").await.remove(0);
+    errand::handle(&engine, child).signal(WORD, " and heard".to_owned()).await.unwrap();
+    assert_eq!(soon(fork.result()).await.unwrap(), "shipped and heard");
 }
 
 #[tokio::test]
-async fn a_forked_run_is_not_done_again_by_accident_and_its_children_stay_its_own() {
+async fn a_forked_run_is_not_done_again_by_accident() {
     let world = World::new().await;
     let engine = world.worker::<errand>().await;
     failure(&errand::start(&engine, "r", "beside:fail:no".to_owned()).await.unwrap()).await;
@@ -117,7 +120,11 @@ async fn a_forked_run_is_not_done_again_by_accident_and_its_children_stay_its_ow
     for action in [Action::retry(), Action::fork("ship")] {
         assert_has!(refusal(&engine, "r", action).await, "has been forked as \"r from ship\"");
     }
-    assert_has!(refusal(&engine, first.id(), Action::retry()).await, "fork from \"@child:errand\"");
+    assert_has!(
+        refusal(&engine, first.id(), Action::retry()).await,
+        "cannot be retried",
+        "Fork from \"@result:errand\""
+    );
     assert_eq!(world.count("durable.workflows WHERE status = 'failed'").await, 3);
 }
 

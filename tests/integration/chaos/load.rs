@@ -7,12 +7,13 @@ use durable::Engine;
 use fastrand::Rng;
 use futures_util::{StreamExt, stream};
 use support::bank::{ACCOUNTS, Mischief, Order, TABLES, VERDICT, credit, transfer};
+use support::payroll;
 use support::{World, illegal_runs, soon};
 use tokio::time::{Instant, sleep, sleep_until};
 
 pub struct Bank {
     pub world: World,
-    client: Engine,
+    pub client: Engine,
     orders: AtomicUsize,
 }
 
@@ -31,6 +32,7 @@ pub async fn persist<T, F: Future<Output = anyhow::Result<T>>>(work: impl Fn() -
 impl Bank {
     pub async fn open(world: World) -> Self {
         world.sql(TABLES).await;
+        world.sql(payroll::TABLES).await;
         // Some tx steps then commit on one node, and some on two. `transfers` stays on the coordinator.
         if world.count("pg_extension WHERE extname = 'citus'").await > 0 {
             world
@@ -106,6 +108,7 @@ impl Bank {
                     let resume = || async {
                         match name.as_str() {
                             "credit" => Ok(credit::resume(&self.client, &id).await.map(drop)?),
+                            "payroll" => Ok(payroll::payroll::resume(&self.client, &id).await.map(drop)?),
                             _ => Ok(transfer::resume(&self.client, &id).await.map(drop)?),
                         }
                     };

@@ -4,18 +4,21 @@
 //! On the server that `DATABASE_URL` names, the crash is the shell command in `DURABLE_TEST_CRASH`, or else left out.
 
 mod faults;
-mod load;
+pub mod load;
 mod standby;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use durable::dev::Cluster;
 use fastrand::Rng;
 use faults::{FAULTS, Fleet, Server};
+use futures_util::{StreamExt, stream};
 use load::Bank;
 use support::bank::{self, LEASE, Mischief};
 use support::{World, seed};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::mending::operator::Family;
 
 /// The mean time between faults.
 const CALM: Duration = Duration::from_millis(500);
@@ -33,7 +36,16 @@ async fn chaos(transfers: usize, rounds: usize) {
     let (mut random, began) = (Rng::with_seed(seed()), Instant::now());
     let (server, bank) = open().await;
     let mut fleet = Fleet::new(server, &bank, 4).await;
-    let mut load = random.fork();
+    let (mut load, mut operator, time) = (random.fork(), random.fork(), CALM * (2 * rounds * FAULTS.len()) as u32);
+    // One program that an operator meddles with for every ten transfers.
+    let programs = transfers / 10;
+    let families = stream::iter(0..programs).map(|n| {
+        let (bank, rng) = (&bank, operator.fork());
+        async move {
+            sleep_until(began + time.mul_f64(n as f64 / programs as f64)).await;
+            Family::operate(&bank.world, &bank.client, format!("p{n}"), rng).await.actions.len()
+        }
+    });
     let troubled = async {
         let faults = async {
             for _ in 0..rounds {
@@ -45,10 +57,15 @@ async fn chaos(transfers: usize, rounds: usize) {
                 }
             }
         };
-        tokio::join!(faults, bank.load(transfers, CALM * (2 * rounds * FAULTS.len()) as u32, &mut load));
+        let troubles = async {
+            tokio::join!(faults, bank.load(transfers, time, &mut load));
+            fleet.until_quiet().await;
+        };
+        let ((), actions) = tokio::join!(troubles, families.buffer_unordered(16).collect::<Vec<usize>>());
         fleet.until_quiet().await;
+        actions.into_iter().sum::<usize>()
     };
-    let ((), resumed) = bank.with_operator(troubled).await;
+    let (actions, resumed) = bank.with_operator(troubled).await;
 
     let world = &bank.world;
     assert_eq!(bank::breaches(world).await, [""; 0]);
@@ -58,7 +75,7 @@ async fn chaos(transfers: usize, rounds: usize) {
     let cuts = fleet.replies_lost();
     println!(
         "{accepted} transfers and {faults} faults in {:.0?}: {repeats} steps ran again, {cuts} commits went \
-         unanswered, {resumed} stalls were resumed",
+         unanswered, {resumed} stalls were resumed, and {programs} programs had {actions} actions by operators",
         began.elapsed()
     );
     assert!(accepted >= transfers as i64 && repeats > 0 && cuts > 0 && resumed > 0, "the faults missed");

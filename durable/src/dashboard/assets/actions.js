@@ -3,15 +3,16 @@
 import { address, href, post, request } from "./api.js";
 import { h, one } from "./dom.js";
 import { indent } from "./format.js";
+import { Preview } from "./preview.js";
 
 const LONGEST_SHOWN = 200_000;
 
 /** @type {Record<string, string>} */
 const EFFECTS = {
   resume: "A worker makes a pass over it now. A sleep or a backoff still runs to its end.",
-  retry: "It goes on from the step that it failed at. Earlier steps keep their results.",
+  retry: "What has failed is tried again. Every step that succeeded keeps its result.",
   supply: "The value is recorded as the step's result, and the run goes on without running that step.",
-  fork: "A new run keeps what came before the step, and runs that step and the later ones again, with new idempotency keys.",
+  fork: "A new run repeats the step and those that depend on it, with new idempotency keys. If this run is unfinished, it is terminated.",
   signal: "The signal is kept until the workflow receives it.",
   cancel: "Its waits end with a cancellation, steps under way finish, and its compensations run.",
   terminate: "It stops at once, with its children. Nothing is compensated, and this cannot be undone.",
@@ -50,24 +51,34 @@ function confirmAction(path, body, subject, fields, refresh) {
   const verb = body.action[0].toUpperCase() + body.action.slice(1);
   const problem = h("p.error", { role: "alert" });
   const go = h(["terminate", "delete"].includes(body.action) ? "button.primary.danger" : "button.primary", {}, verb);
-  const form = /** @type {HTMLFormElement} */ (h("form", {}, h("p", {}, EFFECTS[body.action]), fields, problem, buttonRow(go)));
+  const preview = ["retry", "supply", "fork"].includes(body.action) ? new Preview() : null;
+  const form = /** @type {HTMLFormElement} */ (h("form", {}, h("p", {}, EFFECTS[body.action]), fields, preview?.element, problem, buttonRow(go)));
+  const filledIn = () => {
+    const typed = [...new FormData(form)].filter(([, value]) => value !== "");
+    return { ...body, ...Object.fromEntries(typed.map(([name, value]) => [name, name === "even_if_compensated" || String(value)])) };
+  };
+  /** @param {unknown} error */
+  const report = (error) => void (problem.textContent = error instanceof Error ? error.message : String(error));
+  const updatePreview = () => preview?.update(filledIn()).then(() => report(""), report);
+  form.addEventListener("change", (event) => /** @type {Element} */ (event.target).matches("[name=key], [type=checkbox]") && !go.ariaDisabled && updatePreview());
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     if (go.ariaDisabled) return;
     go.ariaDisabled = "true";
     try {
-      const typed = [...new FormData(form)].filter(([, value]) => value !== "").map(([name, value]) => [name, String(value)]);
-      const { fork_id } = await post(path, { ...body, ...Object.fromEntries(typed) });
+      if (preview && !(await preview.update(filledIn()))) throw new Error(`Check what will run again, and press ${verb} once more.`);
+      const { fork_id } = await post(path, filledIn());
       dialog.close();
       toast(`${verb} ${subject}: done`);
       if (fork_id) location.hash = href("run", { id: fork_id });
       else refresh();
     } catch (error) {
-      problem.textContent = error instanceof Error ? error.message : String(error);
+      report(error);
     }
     go.ariaDisabled = null;
   });
   show(`${verb} ${subject}`, form);
+  updatePreview();
 }
 
 /** @param {DOMStringMap} data @param {() => void} refresh */
@@ -78,7 +89,11 @@ export function actOnRun({ action = "", id = "", step, name }, refresh) {
   const json = (label, value) => h("label", {}, label, h("textarea", { name: "json", required: true, rows: 4, spellcheck: "false" }, value));
   const fields = {
     supply: [input("Step key", "key", step), json("Value, as JSON", "")],
-    fork: [input("From the step with this key", "key", step), input("Id of the new run (optional)", "new_id", "", false)],
+    fork: [
+      input("From the step with this key", "key", step),
+      input("Id of the new run (optional)", "new_id", "", false),
+      h("label.choice", {}, h("input", { type: "checkbox", name: "even_if_compensated" }), "Even if compensated"),
+    ],
     signal: [input("Signal", "name", name), json("Payload, as JSON", "null")],
   }[action];
   confirmAction("run", { action, id }, id, [fields, input("Why (recorded on the run)", "reason", "", false)], refresh);

@@ -19,15 +19,16 @@ function actions({ id, status, finished_at, worker, obstacles, steps }) {
   const subject = (kind) => obstacles.find((obstacle) => obstacle.kind === kind)?.subject;
   const refused = steps.find((step) => step.state === "refused")?.key;
   const isCompensated = steps.some((step) => step.key.includes("@undo:"));
-  const stuck = subject("failed") ?? subject("backoff") ?? refused;
+  const failedUndo = finished_at && steps.find((step) => step.key.includes("@undo:") && step.state === "failed")?.key;
+  const stuck = failedUndo || (subject("failed") ?? subject("backoff") ?? refused);
   /** @param {string} label @param {string} kind @param {Params} given */
   const act = (label, kind = "", given = {}) => button(label, { do: "act", action: label.toLowerCase(), id, ...given }, kind);
   return [
-    status === "failed" && !isCompensated && act("Retry", ".primary"),
+    ((status === "failed" && !isCompensated) || failedUndo) && act("Retry", ".primary"),
     !finished_at && !worker && act("Resume", status === "stalled" && !refused ? ".primary" : ""),
     !finished_at && act("Signal", subject("signal") ? ".primary" : "", { name: subject("signal") }),
-    (!finished_at || status === "failed") && act("Supply", refused ? ".primary" : "", { step: stuck }),
-    finished_at && act("Fork", "", { step: isCompensated ? null : stuck }),
+    (!finished_at || status === "failed" || failedUndo) && act("Supply", refused ? ".primary" : "", { step: stuck }),
+    act("Fork", "", { step: isCompensated ? null : stuck }),
     !finished_at && [act("Cancel"), act("Terminate", ".danger")],
     act("Delete", ".danger"),
   ];
@@ -93,7 +94,7 @@ export async function run(params, { allows_actions }) {
       "p.buttons",
       {},
       !["retrying", "refused"].includes(state) && button("Show the value", { do: "payload", id, step: key }),
-      allows_actions && story.finished_at && button("Fork from here", { do: "act", action: "fork", id, step: key }),
+      allows_actions && button("Fork from here", { do: "act", action: "fork", id, step: key }),
     );
   const pages = h(
     "nav.pages",

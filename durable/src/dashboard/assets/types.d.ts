@@ -22,6 +22,12 @@ interface Failure {
   causes: string[];
 }
 
+interface Redone {
+  run: string;
+  key: string;
+  had_succeeded: boolean;
+}
+
 interface Step {
   key: string;
   kind: string;

@@ -28,26 +28,28 @@ impl Action {
         Self::named("resume")
     }
 
-    /// Continues a failed run from the step that it failed at, as [`Handle::retry`](crate::Handle::retry) does.
+    /// Runs again what has failed, as [`Handle::retry`](crate::Handle::retry) does. It repeats no effect that succeeded.
     pub fn retry() -> Self {
         Self::named("retry")
     }
 
     /// Records this JSON as the result of the step with this key, and resumes the run. A failed run is retried with the
-    /// value in place of that step's failure. A value that does not decode stalls the run, and can then be replaced.
+    /// value in place of that step's failure, and the key may then also be that of a receive that timed out or of a child's
+    /// result. A value that does not decode stalls the run, and can then be replaced.
     pub fn supply(key: impl Into<String>, json: impl Into<String>) -> Self {
         Self { subject: Some(key.into()), json: Some(json.into()), ..Self::named("supply") }
     }
 
-    /// Starts a new run that has a finished one's input and all that it recorded before the step with this key, and so
-    /// runs that step and the later ones again, with new idempotency keys. Its id is like `order-1-fork`.
+    /// Starts a new run that repeats the step with this key and the steps that depend on it, with new idempotency keys. It has
+    /// this one's input, and keeps the other steps' results and progress. Its id is like `order-1-fork`. An unfinished run is
+    /// terminated in the same commit. [`Admin::dry_run`](crate::admin::Admin::dry_run) lists the steps.
     ///
-    /// The fork gets the signals that the steps it keeps did not take, except the one that `key` took. It has no parent
-    /// and no deadline. Refused if a child that was started before the step has no result, or if the run has been
-    /// forked already. Once it has, it can no longer be retried.
+    /// The fork gets the signals that the steps it keeps did not take, except the one that `key` took, and takes over the
+    /// children whose results it still needs. It has no parent and no deadline. Refused if the run has been forked already.
+    /// Once it has, it can no longer be retried.
     ///
-    /// If the run's compensations have run, fork from the first step that they undid. A fork from the step that failed
-    /// is then refused, unless it is [`even_if_compensated`](Self::even_if_compensated).
+    /// If the run's compensations have run, a fork that would keep a step which they probably undid is refused, unless it is
+    /// [`even_if_compensated`](Self::even_if_compensated).
     pub fn fork(key: impl Into<String>) -> Self {
         Self { subject: Some(key.into()), ..Self::named("fork") }
     }
@@ -57,7 +59,7 @@ impl Action {
         Self { fork_id: Some(id.into().0), ..Self::fork(key) }
     }
 
-    /// Lets a fork keep the steps before the failed one, although compensations have run. Other actions ignore it.
+    /// Lets a fork go ahead whatever compensations have undone, or have failed to undo. Other actions ignore it.
     pub fn even_if_compensated(mut self) -> Self {
         if self.name == "fork" {
             self.json = Some("true".to_owned());
@@ -94,7 +96,7 @@ impl Action {
         match (self.name, self.subject.as_deref()) {
             ("signal", Some(name)) if name.starts_with('@') => Err(Error::invalid("signal's name", "begins with @")),
             ("signal", Some(name)) => id::check_name("signal's name", name),
-            ("supply", Some(key)) => id::check_step_key(key),
+            ("supply", Some(key)) if !is_wait_with_a_value(key) => id::check_step_key(key),
             (_, Some(key)) => id::check("step key", key),
             (_, None) => Ok(()),
         }?;
@@ -105,6 +107,10 @@ impl Action {
     pub(crate) fn json_name(&self) -> &'static str {
         if self.name == "signal" { "payload" } else { "value" }
     }
+}
+
+fn is_wait_with_a_value(key: &str) -> bool {
+    key.rsplit('/').next().is_some_and(|name| name.starts_with("@receive:") || name.starts_with("@result:"))
 }
 
 /// Refuses text that is past a limit, is not JSON, or has an escaped NUL, which jsonb cannot store. For the last two, the

@@ -4,11 +4,15 @@
 //! If another build does, the code has probably been edited, and the run stalls only where going on could repeat an
 //! effect, give one call another's result, or act on the run's past by [the rules for edits](super::edits).
 
+mod inherited;
 mod past;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use uuid::Uuid;
+
+use inherited::{FORK, Original};
 pub(super) use past::Doubt;
 
 use super::edits::{Rules, Uses, has_effect};
@@ -26,7 +30,7 @@ pub(crate) struct Outcome {
 
 /// What the history holds for a key.
 pub(crate) enum Found {
-    Outcome(Outcome),
+    Outcome(Outcome, Timing),
     /// A value that was supplied from outside the run, and has no number yet.
     Supplied(Content),
     /// There is no checkpoint, though there may be failed attempts.
@@ -65,6 +69,7 @@ pub(crate) struct History {
     last_delivered: i64,
     /// For each patch, by record name, whether the run takes the new code.
     patches: HashMap<String, bool>,
+    originals: Vec<Original>,
 }
 
 /// Maps a step's name and the fingerprint of its arguments to a key. If the same arguments turn up in both maps, an
@@ -81,6 +86,7 @@ impl History {
     pub fn new(build: Arc<str>, rules: Rules, loaded: Loaded) -> Self {
         let Loaded { checkpoints, mut retrying, mut unrecorded, last_waits, cut_short, .. } = loaded;
         let mut unreached: HashMap<String, Checkpoint> = checkpoints.into_iter().collect();
+        let originals = unreached.remove(FORK).and_then(|record| serde_json::from_str(record.content.text()).ok());
         retrying.retain(|(key, _)| !unreached.contains_key(key));
         unrecorded.retain(|(key, _)| !unreached.contains_key(key));
         let on_time = retrying.iter().filter(|(_, it)| it.timing == Timing::OnTime).map(|(key, _)| key);
@@ -113,6 +119,7 @@ impl History {
             cut_short,
             patches: patches.map(|name| (name.to_owned(), true)).collect(),
             unreached,
+            originals: originals.unwrap_or_default(),
             skipped: None,
             arguments: last_foreign_number.map(|_| Arguments::default()),
         }
@@ -127,8 +134,10 @@ impl History {
         self.last_number
     }
 
-    pub fn last_delivered(&self) -> i64 {
-        self.last_delivered
+    /// The `run_id` of the run that this one was forked from, if the call with this key is to have the idempotency key that it
+    /// had there.
+    pub fn first_caller(&self, key: &str, seen: i64) -> Option<Uuid> {
+        inherited::first_caller(&self.originals, key, seen)
     }
 
     pub fn note_delivered(&mut self, number: i64) {
@@ -170,6 +179,7 @@ impl History {
         if let Some(passed) = fingerprint {
             self.compare_arguments(key, passed, checkpoint.as_ref())?;
         }
+        let timing = checkpoint.as_ref().map_or(Timing::OnTime, Checkpoint::timing);
         match checkpoint {
             Some(_) if self.unrecorded.remove(key) => {
                 Ok(Found::Unrecorded(self.retrying.remove(key).unwrap_or_default()))
@@ -177,7 +187,7 @@ impl History {
             None => Ok(Found::Nothing(self.retrying.remove(key).unwrap_or_default())),
             Some(Checkpoint { content: Content::Refusal(reason), .. }) => Err(Stall::for_operator(&reason)),
             Some(Checkpoint { number: Some(number), content, message, .. }) => {
-                Ok(Found::Outcome(Outcome { number, content, message }))
+                Ok(Found::Outcome(Outcome { number, content, message }, timing))
             }
             Some(Checkpoint { number: None, content, .. }) => Ok(Found::Supplied(content)),
         }
@@ -186,6 +196,12 @@ impl History {
     fn compare_arguments(&mut self, key: &str, passed: i64, checkpoint: Option<&Checkpoint>) -> Result<(), Stall> {
         let other = checkpoint.and_then(|c| c.fingerprint).filter(|recorded| *recorded != passed);
         if other.is_some() && checkpoint.is_some_and(|c| c.writer() == Some(&self.build)) {
+            if checkpoint.is_some_and(|c| c.timing() == Timing::Kept) {
+                return Err(Stall::for_operator(&format!(
+                    "step {key:?} kept its outcome when the run was retried, and is now called with other arguments, so it \
+                     depends on what was done again. Fork the run from that step, which repeats it"
+                )));
+            }
             return Err(Stall::for_operator(&format!(
                 "step {key:?} was recorded with other arguments than the same build passes now, so the workflow \
                  is not deterministic. Compute what varies inside a step, or mark the parameter `#[unchecked]`, \
@@ -264,7 +280,9 @@ fn skipped_effects(
                  `name = \"{name}\"`; if it was removed, add `retired = [\"{name}\"]` to the workflow"
             )));
         }
-        by_name.entry(name.to_owned()).or_default().push(key.clone());
+        if checkpoint.timing() != Timing::Kept {
+            by_name.entry(name.to_owned()).or_default().push(key.clone());
+        }
     }
     Ok(by_name)
 }

@@ -31,7 +31,7 @@ impl History {
                 Timing::OnTime if self.uses.get(name).is_some_and(|uses| uses.first.is_some_and(|it| it < number)) => {}
                 Timing::OnTime => self.uses.entry(name.to_owned()).or_default().first = Some(number),
                 Timing::Late => self.note_late(key, checkpoint.and_then(Checkpoint::writer) == Some(&self.build)),
-                Timing::Skipped => {}
+                Timing::Skipped | Timing::Kept => {}
             }
         }
     }
@@ -80,7 +80,9 @@ impl History {
     /// The unreached effects that are not retired, with their numbers and in that order.
     fn unreached_effects(&self) -> Vec<(i64, &str, &Checkpoint)> {
         let mut effects: Vec<_> = (self.unreached.iter())
-            .filter(|(_, checkpoint)| checkpoint.build.is_some() && checkpoint.timing() != Timing::Skipped)
+            .filter(|(_, checkpoint)| {
+                checkpoint.build.is_some() && matches!(checkpoint.timing(), Timing::OnTime | Timing::Late)
+            })
             .filter(|(key, _)| has_effect(split(key).1) && !self.rules.is_retired(key))
             .map(|(key, checkpoint)| (checkpoint.number.unwrap_or(i64::MAX), key.as_str(), checkpoint))
             .collect();
@@ -123,6 +125,18 @@ impl History {
 
     pub fn is_unreached(&self, key: &str) -> bool {
         self.unreached.contains_key(key)
+    }
+
+    /// Checks that the workflow has reached every effect that a retry or a fork has kept for it.
+    pub fn check_kept(&self) -> Result<(), Stall> {
+        let kept = (self.unreached.iter())
+            .filter(|(_, it)| it.timing() == Timing::Kept && it.content.output().is_some())
+            .filter(|(key, _)| has_effect(split(key).1) && !self.rules.is_retired(key));
+        let Some((key, _)) = kept.min_by_key(|(_, checkpoint)| checkpoint.number) else { return Ok(()) };
+        Err(Stall::for_operator(&format!(
+            "step {key:?} had its effect before the run was retried or forked, and the workflow has now ended without reaching \
+             it, or any compensation for it. Undo that effect if it should not stand, and then fork the run from that step"
+        )))
     }
 
     /// Checks that a late step has not made the workflow end before it has got back to where the run stood.

@@ -152,11 +152,10 @@ impl<G> ReplayState<G> {
     }
 
     /// Checks that the history allows the run to end now that the workflow has returned, and stalls the run if not.
-    pub fn admit_end(&self) {
+    pub fn admit_end(&self, is_cancelled: bool) {
         let state = &mut *self.state.lock();
-        if let Err(stall) =
-            state.history.admit(None).and_then(|()| state.catch_up()).and_then(|()| state.history.check_end())
-        {
+        let fits = state.history.admit(None).and_then(|()| state.catch_up()).and_then(|()| state.history.check_end());
+        if let Err(stall) = fits.and_then(|()| if is_cancelled { Ok(()) } else { state.history.check_kept() }) {
             state.stall(stall);
         }
     }

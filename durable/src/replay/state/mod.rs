@@ -47,6 +47,8 @@ pub(crate) struct Call {
     pub task: Task,
     pub fingerprint: Option<i64>,
     pub shielded: bool,
+    /// `None` if the call can have used any outcome that the workflow has been given.
+    pub seen: Option<i64>,
     pub accepts: fn(&str) -> Result<(), String>,
 }
 
@@ -62,7 +64,7 @@ pub(crate) struct Request {
     /// Whether the operation may have been under way when an earlier pass ended. If so, it is allowed to finish despite
     /// a cancellation, like any step that has begun.
     pub may_have_begun: bool,
-    /// The highest number that the workflow had been given when it made the call.
+    /// The highest number among the outcomes that the call can have used, apart from late ones.
     pub seen: i64,
     /// Checks that a JSON value decodes as the operation's result.
     pub accepts: fn(&str) -> Result<(), String>,
@@ -96,6 +98,8 @@ struct State<G> {
     /// See [`PendingRecord::ReturnMessages`].
     messages_to_return: Vec<(Arc<str>, i64)>,
     cancelled: CancellationToken,
+    /// The highest number that the workflow has been given, apart from those of late outcomes.
+    seen: i64,
     spread: Spread,
     children: Children,
     delivery: Option<Delivery>,
@@ -122,6 +126,7 @@ struct Delivery {
 struct Op<G> {
     path: Arc<str>,
     exposure: Exposure,
+    is_late: bool,
     waker: Option<Waker>,
     /// Whether the workflow has polled the operation since the last [`probe`](ReplayState::probe).
     polled: bool,
@@ -145,6 +150,7 @@ impl<G> Op<G> {
         Self {
             path,
             exposure,
+            is_late: false,
             waker,
             polled,
             is_deferred,
@@ -174,7 +180,8 @@ impl<G> Op<G> {
 /// What an operation gets when it is polled: permission to execute its body, or its outcome.
 pub(crate) enum Event<G> {
     Grant(G),
-    Outcome(Content),
+    /// The outcome, and its number unless it is late.
+    Outcome(Content, Option<i64>),
 }
 
 impl<G> State<G> {
@@ -215,6 +222,7 @@ impl<G> ReplayState<G> {
             waits,
             messages_to_return,
             cancelled,
+            seen: 0,
             spread: Spread::default(),
             children: Children::default(),
             delivery,
@@ -363,6 +371,7 @@ impl<G> ReplayState<G> {
         state.finish_write(outcome.number);
         match state.ops.get_mut(&request.op) {
             Some(op) => {
+                op.is_late = request.timing.is_late();
                 state.spread.note_outcome(&outcome);
                 state.order.add_awaited(op.outcome.insert(outcome).number, request.op);
             }

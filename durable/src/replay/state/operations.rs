@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
 use super::{Call, Children, Event, Op, OpId, ReplayState, Request};
 use crate::model::{Retrying, Stall, Timing};
@@ -12,7 +13,7 @@ use crate::replay::{Found, Outcome};
 impl<G> ReplayState<G> {
     /// Registers a call, and returns its id and its [`Request::seen`]. A call that does not fit the history stalls the
     /// run, and never gets an event.
-    pub fn register(&self, Call { key, path, task, fingerprint, shielded, accepts }: Call) -> (OpId, i64) {
+    pub fn register(&self, Call { key, path, task, fingerprint, shielded, seen, accepts }: Call) -> (OpId, i64) {
         let state = &mut *self.state.lock();
         let id = state.next_op;
         state.next_op += 1;
@@ -23,7 +24,7 @@ impl<G> ReplayState<G> {
         let found = state.history.reach(&key, fingerprint);
         let may_have_begun =
             state.history.may_have_begun() && task.can_be_cut_short() || matches!(found, Ok(Found::Unrecorded(_)));
-        let seen = state.history.last_delivered();
+        let seen = seen.unwrap_or(state.seen);
         let is_unrecorded = matches!(found, Ok(Found::Unrecorded(_)));
         let request = |retrying, supplied| {
             let dropped = op.dropped.insert(CancellationToken::new()).clone();
@@ -44,7 +45,10 @@ impl<G> ReplayState<G> {
             }
         };
         match found {
-            Ok(Found::Outcome(outcome)) => state.spread.note_outcome(op.outcome.insert(outcome)),
+            Ok(Found::Outcome(outcome, timing)) => {
+                op.is_late = timing.is_late();
+                state.spread.note_outcome(op.outcome.insert(outcome));
+            }
             Ok(Found::Supplied(content)) => state.requests.push(request(Retrying::default(), Some(content))),
             Ok(Found::Nothing(retrying) | Found::Unrecorded(retrying)) => state.requests.push(request(retrying, None)),
             Err(stall) => state.stall(stall),
@@ -63,10 +67,12 @@ impl<G> ReplayState<G> {
             && let Some(outcome) = op.outcome.take()
         {
             delivery.taken = true;
+            let number = (!op.is_late).then_some(outcome.number);
+            state.seen = state.seen.max(number.unwrap_or(0));
             state.history.note_delivered(outcome.number);
             state.spread_cancellation(id, &outcome);
             state.ops.remove(&id);
-            return Poll::Ready(Event::Outcome(outcome.content));
+            return Poll::Ready(Event::Outcome(outcome.content, number));
         } else if let Some(Outcome { number, .. }) = &op.outcome {
             state.order.add_awaited(*number, id);
         } else if op.grant.is_some() && state.admits_body(id, has_budget) {
@@ -94,6 +100,16 @@ impl<G> ReplayState<G> {
         }
         state.ops.get_mut(&id).into_iter().for_each(|op| op.wants_to_be_first = true);
         Poll::Pending
+    }
+
+    /// The highest number that the workflow has been given, apart from those of late outcomes.
+    pub fn seen(&self) -> i64 {
+        self.state.lock().seen
+    }
+
+    /// See [`History::first_caller`](crate::replay::History::first_caller).
+    pub fn first_caller(&self, key: &str, seen: i64) -> Option<Uuid> {
+        self.state.lock().history.first_caller(key, seen)
     }
 
     pub fn is_patched(&self, path: &str, name: &str) -> bool {

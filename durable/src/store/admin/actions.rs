@@ -8,8 +8,8 @@ use crate::model::admin::{Action, Filter, Operator};
 use crate::store::NewRun;
 
 impl Store {
-    /// Applies an action to a run. Returns the reason if it was refused, and the id of the fork if it made one. Returns
-    /// `None` if there is no such run, or the run is newer than the filter allows.
+    /// Applies an action to a run. Returns the reason if it was refused, the id of the fork if it made one, and what runs again,
+    /// as JSON. Returns `None` if there is no such run, or the run is newer than the filter allows.
     ///
     /// A repeat with the same `action_id` does nothing, so the call is safe to retry after a lost reply.
     pub async fn apply_action(
@@ -20,10 +20,10 @@ impl Store {
         action: &Action,
         by: &Operator,
         is_dry_run: bool,
-    ) -> sqlx::Result<Option<(Option<String>, Option<String>)>> {
+    ) -> sqlx::Result<Option<(Option<String>, Option<String>, String)>> {
         let sql = "
-            SELECT acted.* FROM durable.begin_write(NULL),
-                durable.intervene(($1, $2, $3, $4, $5, $6, $7, NULL), $8::jsonb, $9, $10::timestamptz, $11) AS acted";
+            SELECT refusal, fork_id, coalesce(redone::text, '[]') FROM durable.begin_write(NULL),
+                durable.act_on_run(($1, $2, $3, $4, $5, $6, $7, NULL), $8::jsonb, $9, $10::timestamptz, $11) AS acted";
         let query =
             self.query(sql).bind(id).bind(action_id).bind(action.name()).bind(&action.subject).bind(&action.fork_id);
         let query = query.bind(&by.name).bind(&by.reason).bind(&action.json);

@@ -232,7 +232,7 @@ impl<'p> Driver<'p> {
         }
         let is_busy = self.pass.activity.lock().has_steps_to_finish() || self.own_statement.is_some();
         if self.body.is_over() && !is_busy && !matches!(self.body.returned, Some(Release::Stalled(_))) {
-            run.replay.admit_end();
+            run.replay.admit_end(matches!(self.body.returned, Some(Release::Cancelled(_))));
         }
         if let Some(reason) = run.replay.stall_reason() {
             return if is_busy {
