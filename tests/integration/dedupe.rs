@@ -69,7 +69,6 @@ async fn a_burst_makes_one_run_with_the_last_input_once_it_is_quiet() {
     debounced(&desk, &client, "a-2", "k").await;
     let last = debounced(&desk, &client, "a-3", "k").await;
     debounced(&desk, &client, "a-1", "k").await;
-    debounced(&desk, &client, "withdrawn", "k").await.terminate().await.unwrap();
 
     world.set_clock("2030-01-01 01:10Z").await;
     let superseded = cancellation(&first).await;
@@ -153,4 +152,63 @@ async fn a_debounced_start_that_is_due_is_not_superseded() {
     desk.job(&client, "second", "call").debounce("k", HOUR).await.unwrap();
     let _worker = world.lasting_worker::<job>().await;
     soon(first.result()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_superseded_input_never_runs_whatever_becomes_of_it_or_of_its_successor() {
+    let (world, desk) = (World::new().await, Desk::open().await);
+    let client = world.client().await;
+    world.go_to("00:00").await;
+    let engine = world.lasting_worker::<job>().await;
+    let (mut olds, mut news) = (Vec::new(), Vec::new());
+    for key in ["cancelled", "terminated", "deleted", "revived", "withdrawn"] {
+        olds.push(debounced(&desk, &client, &format!("old {key}"), key).await);
+        news.push(debounced(&desk, &client, &format!("new {key}"), key).await);
+    }
+    news[0].cancel().await.unwrap();
+    cancellation(&news[0]).await;
+    news[1].terminate().await.unwrap();
+    news[2].delete().await.unwrap();
+    job::resume(&engine, "old revived").await.unwrap();
+    let withdrawn = olds.pop().unwrap();
+    withdrawn.cancel().await.unwrap();
+    cancellation(&withdrawn).await;
+
+    world.go_to("02:00").await;
+    for old in &olds {
+        assert_eq!(cancellation(old).await.kind(), FailureKind::Superseded, "{}", old.id());
+    }
+    world.until_completed(2).await;
+    assert_eq!(BTreeSet::from_iter(desk.callers(ALL)), ["new revived", "new withdrawn"].map(String::from).into());
+}
+
+#[tokio::test]
+async fn a_start_that_commits_after_a_later_one_was_resumed_still_runs() {
+    let (world, desk) = (World::new().await, Desk::open().await);
+    let client = world.client().await;
+    world.go_to("00:00").await;
+    let engine = world.lasting_worker::<job>().await;
+    let mut tx = world.pool.begin().await.unwrap();
+    let slow = desk.job(&client, "slow", "call").debounce("k", HOUR).in_tx(&mut tx).await.unwrap();
+    debounced(&desk, &client, "quick", "k").await;
+    soon(job::resume(&engine, "quick").await.unwrap().result()).await.unwrap();
+    tx.commit().await.unwrap();
+    world.go_to("02:00").await;
+    soon(slow.result()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_run_that_is_locked_while_its_successor_is_resumed_is_superseded_later() {
+    let (world, desk) = (World::new().await, Desk::open().await);
+    let client = world.client().await;
+    world.go_to("00:00").await;
+    let engine = world.lasting_worker::<job>().await;
+    let old = debounced(&desk, &client, "old", "k").await;
+    debounced(&desk, &client, "new", "k").await;
+    let mut lock = world.pool.begin().await.unwrap();
+    lock.execute("SELECT FROM durable.runs WHERE id = 'old' FOR UPDATE").await.unwrap();
+    soon(job::resume(&engine, "new").await.unwrap().result()).await.unwrap();
+    lock.rollback().await.unwrap();
+    world.go_to("02:00").await;
+    assert_eq!(cancellation(&old).await.kind(), FailureKind::Superseded);
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use durable::{Builder, Ctx, Engine, Error, Failure, workflow};
+use durable::{Builder, Ctx, Declaration, Engine, Error, Failure, Overlap, Queue, Rate, RateLimit, workflow};
 use futures_util::future::join_all;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{Executor, PgPool};
@@ -39,6 +39,32 @@ async fn a_setting_that_cannot_work_is_named_and_nothing_is_written() {
     }
     assert_eq!(world.count("pg_namespace WHERE nspname = 'durable'").await, 0);
     engine().register::<script>().shutdown_timeout(Duration::MAX).launch().await.unwrap().shutdown().await;
+}
+
+#[tokio::test]
+async fn two_declarations_under_one_name_are_refused_unless_they_are_the_same() {
+    let world = World::plain().await;
+    let limit = |most| RateLimit::new("x").rate(Rate::per_second(most));
+    let daily = |input: &str| script::schedule("x", input.to_owned()).cron("0 2 * * mon");
+    let pairs: [(Declaration, Declaration, &str); 7] = [
+        (Queue::new("x").concurrency(1).into(), Queue::new("x").concurrency_per_key(1).into(), "queues"),
+        (limit(1).into(), limit(2).into(), "rate limits"),
+        (daily("a").into(), daily("b").into(), "schedules"),
+        (daily("a").into(), daily("a").cron("0 3 * * mon").into(), "schedules"),
+        (daily("a").into(), daily("a").zone("Europe/Berlin").into(), "schedules"),
+        (daily("a").into(), daily("a").priority(1).into(), "schedules"),
+        (daily("a").into(), daily("a").overlap(Overlap::Skip).into(), "schedules"),
+    ];
+    for (first, second, kinds) in pairs {
+        let error = world.engine().declare(first).declare(Queue::new("y")).declare(second).launch().await.unwrap_err();
+        assert!(matches!(error, Error::Config { .. }));
+        assert_has!(error, &format!("two different {kinds} are named \"x\""));
+    }
+    assert_eq!(world.count("pg_namespace WHERE nspname = 'durable'").await, 0);
+
+    let each_kind = |builder: Builder| builder.declare(Queue::new("x")).declare(limit(1)).declare(daily("a"));
+    let spelled_out = daily("a").cron("0 2 * *  MON").zone("UTC").queue("default").priority(0);
+    each_kind(each_kind(world.engine())).declare(spelled_out).launch().await.unwrap();
 }
 
 #[tokio::test]

@@ -120,6 +120,30 @@ async fn claim_beside_backlogs(while_empty: &str) {
 }
 
 #[tokio::test]
+async fn a_claim_looks_once_at_each_level_of_priority_and_forgets_none() {
+    let world = quiet_world().await;
+    let client = world.engine().declare(Queue::new("full").concurrency(1)).launch().await.unwrap();
+    let mut claimer = PgConnection::connect(world.url()).await.unwrap();
+    let levels = |queue: &'static str| {
+        let start = |level: i8| script::start(&client, format!("{queue} {level}"), String::new()).queue(queue);
+        client.start_all((i8::MIN..=i8::MAX).map(|level| start(level).priority(level)))
+    };
+    let claim = |memory: &str| {
+        format!("SELECT coalesce(id, fresh_input) FROM durable.claim_runs(1, '{{script}}', NULL, 1{memory})")
+    };
+    levels("full").await.unwrap();
+    // Many levels are not mistaken for dead rows, so the claim returns no memory.
+    assert_eq!(cost(&mut claimer, &claim("")).await.0, ["full 127"]);
+    let (claimed, read) = cost(&mut claimer, &claim("")).await;
+    assert!(claimed.is_empty() && read < 600, "{claimed:?} for {read} rows");
+
+    levels("free").await.unwrap();
+    let remember = "SELECT durable.remember_heads(durable.queue_heads('{script}', NULL, NULL), NULL, NULL)";
+    let memory = cost(&mut claimer, remember).await.0.remove(0);
+    assert_eq!(cost(&mut claimer, &claim(&format!(", '{memory}', false"))).await.0[0], "free 127");
+}
+
+#[tokio::test]
 async fn debounces_and_backfills_are_worked_off_in_bounded_batches() {
     let world = quiet_world().await;
     let (engine, mut worker) = (world.client().await, PgConnection::connect(world.url()).await.unwrap());

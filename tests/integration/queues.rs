@@ -339,3 +339,26 @@ async fn priority_holds_between_a_limited_queue_and_another() {
     callers.sort();
     assert_eq!(callers, ["high", "middle"]);
 }
+
+#[tokio::test]
+async fn priority_holds_across_every_level_with_limits_or_without() {
+    let limited = Queue::new("q").concurrency(1);
+    for (queue, has_keys) in
+        [(Queue::new("q"), false), (limited, false), (Queue::new("q").concurrency_per_key(1), true)]
+    {
+        let (world, desk) = (World::new().await, Desk::open().await);
+        let client = world.engine().declare(queue).launch().await.unwrap();
+        let id = |level: i8| {
+            if has_keys && level % 2 == 0 {
+                format!("k{}-{level}", level.unsigned_abs())
+            } else {
+                format!("{}", level.cast_unsigned())
+            }
+        };
+        let start = |level: i8| desk.job(&client, &id(level), "call").queue(if level % 3 == 0 { "other" } else { "q" });
+        client.start_all((i8::MIN..=i8::MAX).map(|level| start(level).priority(level))).await.unwrap();
+        let _worker = world.engine().register::<job>().concurrency(1).launch().await.unwrap();
+        desk.until_calls(ALL, 40).await;
+        assert_eq!(desk.callers(ALL)[..40], (88..=127).rev().map(id).collect::<Vec<_>>());
+    }
+}

@@ -6,7 +6,7 @@ use durable::{Engine, Error, Missed, Overlap, Schedule, Status};
 use support::desk::Desk;
 use support::job::{GO, job, tick};
 use support::process::WorkerProcess;
-use support::{World, cancellation, eventually, soon};
+use support::{World, cancellation, eventually, soon, until_status};
 
 use crate::{WORKER, assert_has};
 
@@ -272,4 +272,27 @@ async fn a_zone_that_the_host_lacks_is_found_in_the_built_in_copy() {
         let output = soon(backfill.env("DATABASE_URL", world.db.url()).env("TZDIR", host.path()).output()).await;
         assert_has!(format!("{:?}", output.unwrap()), tick);
     }
+}
+
+#[tokio::test]
+async fn each_tick_cancels_only_the_run_of_a_backfill_that_it_meets() {
+    let (world, desk, client) = world().await;
+    world.go_to("05:30").await;
+    let schedule = job::schedule("s", desk.port, "k".to_owned(), "call wait".to_owned());
+    client.declare(schedule.every(HOUR).overlap(Overlap::Cancel)).await.unwrap();
+    let ids = client.schedule("s").backfill(at("01:00")..at("05:00")).await.unwrap();
+    let runs: Vec<_> = ids.iter().map(|id| job::handle(&client, id)).collect();
+    let _worker = world.lasting_worker::<job>().await;
+    for (time, first) in [("06:01", 0), ("07:01", 2)] {
+        desk.until_calls("k", first + 1).await;
+        world.go_to(time).await;
+        cancellation(&runs[first]).await;
+        until_status(&runs[first + 1], Status::Waiting).await;
+        // A worker tries a tick that is waiting at least once a second.
+        world.let_pass("1500 ms").await;
+        runs[first + 1].signal(GO, ()).await.unwrap();
+        soon(runs[first + 1].result()).await.unwrap();
+    }
+    until_caught_up(&world).await;
+    assert_eq!(ticks(&world, "s").await, ["01:00", "02:00", "03:00", "04:00", "07:00"]);
 }

@@ -117,14 +117,6 @@ DECLARE
     taken   record;
     misses  integer := 0;
 BEGIN
-    -- Check without the lock first, so that polling a queue which is at its limit writes nothing.
-    SELECT * INTO q FROM durable.queue_rules WHERE name = queue_name;
-    stages := durable.open_stages(q, durable.room(q, durable.holders()));
-    PERFORM FROM unnest(durable.queue_heads(names, queue_name, known))
-    WHERE stage = ANY (stages) AND priority >= lowest AND due_at <= durable.now();
-    IF NOT FOUND THEN
-        RETURN;
-    END IF;
     q := durable.try_lock_queue(queue_name);
     IF q.name IS NULL THEN
         RETURN;
@@ -197,7 +189,7 @@ BEGIN
             heads := durable.queue_heads(names, NULL, known);
         END IF;
     END IF;
-    IF NOT search OR durable.scan_cost() - cost_before > 300 + 10 * cardinality(names) THEN
+    IF NOT search OR durable.scan_cost() - cost_before > 300 + 10 * (cardinality(names) + cardinality(heads)) THEN
         extra_row.fresh_input := durable.remember_heads(heads, memory::durable.key_fronts[], queues);
     END IF;
     FOREACH head IN ARRAY heads LOOP
@@ -207,11 +199,17 @@ BEGIN
                 extra_row.token, durable.micros(least(head.due_at, durable.now() + '1 day')) - durable.micros(durable.now()));
             CONTINUE;
         END IF;
-        CONTINUE WHEN head.priority || ' ' || head.queue = ANY (limited);
+        CONTINUE WHEN ARRAY[head.priority || ' ' || head.queue, head.stage || ' ' || head.queue] && limited;
         IF head.limit_key IS NULL AND head.stage <> 'keeping'
            AND NOT EXISTS (SELECT 1 FROM durable.queue_rules WHERE name = head.queue AND governs_all)
         THEN
             RETURN QUERY SELECT * FROM durable.claim_from(claimant, head, most, NULL);
+        -- Check without the lock first, so that polling a queue which is at its limit writes nothing.
+        ELSIF (SELECT head.stage <> ALL (durable.open_stages(q, durable.room(q, durable.holders()))) FROM durable.queue_rules q
+               WHERE name = head.queue)
+        THEN
+            limited := limited || (head.stage || ' ' || head.queue);
+            CONTINUE;
         ELSE
             limited := limited || (head.priority || ' ' || head.queue);
             RETURN QUERY SELECT * FROM durable.claim_within_limits(claimant, names, head.queue, head.priority, most, known);
@@ -240,9 +238,9 @@ BEGIN
     IF NOT FOUND THEN
         RETURN;
     ELSIF durable.is_held_back(run) THEN
-        PERFORM durable.end_debounce(earlier, wanted) FROM durable.debounces own, durable.debounces earlier
-        WHERE own.workflow_id = wanted AND (earlier.name, earlier.key) = (own.name, own.key) AND earlier.id < own.id
-          AND NOT durable.is_arriving(earlier.workflow_id);
+        IF NOT durable.end_debounce_early(run) THEN
+            RETURN;
+        END IF;
     ELSIF run.stall IS NOT NULL THEN
         UPDATE durable.runs SET stall = NULL, refused_by = NULL, offered_as = NULL, crashes = 0 WHERE id = wanted;
     END IF;

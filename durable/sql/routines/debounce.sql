@@ -1,5 +1,8 @@
 -- Debouncing. Each start is a run of its own, which is held back until a worker finds that no later start has
 -- superseded it. So a start only inserts, and a start that commits late is never superseded by a run that has begun.
+--
+-- Which start supersedes which depends only on their rows in debounces. A row stays until it is dealt with here, so a start
+-- still supersedes the one before it if its own run has been cancelled or deleted meanwhile.
 
 -- Records a debounced start. It is due at `due`, or sooner if `debounce_at_most` runs out first.
 CREATE OR REPLACE FUNCTION durable.debounce(run durable.new_run, due timestamptz) RETURNS void LANGUAGE plpgsql AS $$
@@ -22,8 +25,17 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+-- Ends a start's run, which is held back and which the caller has locked, as superseded by the run `successor`.
+CREATE OR REPLACE FUNCTION durable.supersede(entry durable.debounces, successor text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE durable.runs SET status = 'cancelled', finished_at = durable.now() WHERE id = entry.workflow_id;
+    INSERT INTO durable.results (workflow_id, run_id, error)
+    VALUES (entry.workflow_id, entry.origin, jsonb_build_object(
+        'kind', 'superseded', 'message', format('the run was superseded by %s', to_json(successor)), 'permanent', true));
+END $$;
+
 -- Ends a start's debounce. With no `successor`, its run is queued. Otherwise the run is cancelled, as superseded by
--- `successor`. Returns false if the run is locked.
+-- `successor`. A run that is no longer held back is left as it is. Returns false if the run is locked.
 CREATE OR REPLACE FUNCTION durable.end_debounce(entry durable.debounces, successor text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM FROM durable.held_back WHERE id = entry.workflow_id AND origin = entry.origin FOR UPDATE SKIP LOCKED;
@@ -31,14 +43,44 @@ BEGIN
         UPDATE durable.runs SET status = 'queued', due_at = entry.due_at WHERE id = entry.workflow_id;
         PERFORM durable.note_key_changes(ARRAY[entry.workflow_id]);
     ELSIF FOUND THEN
-        UPDATE durable.runs SET status = 'cancelled', finished_at = durable.now() WHERE id = entry.workflow_id;
-        INSERT INTO durable.results (workflow_id, run_id, error)
-        VALUES (entry.workflow_id, entry.origin, jsonb_build_object(
-            'kind', 'superseded', 'message', format('the run was superseded by %s', to_json(successor)), 'permanent', true));
+        PERFORM durable.supersede(entry, successor);
     ELSIF EXISTS (SELECT 1 FROM durable.held_back WHERE id = entry.workflow_id AND origin = entry.origin) THEN
         RETURN false;
     END IF;
     DELETE FROM durable.debounces WHERE name = entry.name AND key = entry.key AND id = entry.id;
+    RETURN true;
+END $$;
+
+-- The id of the later start's run, if that start came in time to supersede the earlier.
+CREATE OR REPLACE FUNCTION durable.superseder(earlier durable.debounces, later durable.debounces) RETURNS text
+LANGUAGE sql IMMUTABLE RETURN CASE WHEN later.created_at < earlier.due_at THEN later.workflow_id END;
+
+-- Called when a held-back run is resumed, with its row locked. If a later start has superseded the run, this ends it and returns
+-- false. Otherwise the run may begin, and supersedes the starts before it.
+CREATE OR REPLACE FUNCTION durable.end_debounce_early(run durable.runs) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    own       durable.debounces;
+    other     durable.debounces;
+    successor text;
+BEGIN
+    SELECT * INTO own FROM durable.debounces WHERE workflow_id = run.id AND origin = run.origin;
+    IF NOT FOUND THEN
+        RETURN true;
+    END IF;
+    SELECT * INTO other FROM durable.debounces WHERE name = own.name AND key = own.key AND id > own.id ORDER BY id LIMIT 1;
+    successor := durable.superseder(own, other);
+    IF successor IS NOT NULL THEN
+        -- Its row in debounces stays, to supersede the start before it.
+        PERFORM durable.supersede(own, successor);
+        RETURN false;
+    END IF;
+    FOR other IN SELECT * FROM durable.debounces WHERE name = own.name AND key = own.key AND id < own.id ORDER BY id LOOP
+        -- If one of them cannot be ended now, the rest are left to settle_debounces.
+        IF durable.is_arriving(other.workflow_id) OR NOT durable.end_debounce(other, run.id) THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    DELETE FROM durable.debounces WHERE name = own.name AND key = own.key AND id = own.id;
     RETURN true;
 END $$;
 
@@ -67,13 +109,8 @@ BEGIN
         FOR entry IN SELECT * FROM durable.debounces WHERE name = due.name AND key = due.key ORDER BY id LIMIT 252 LOOP
             EXIT keys WHEN done >= 250;
             CONTINUE keys WHEN durable.is_arriving(entry.workflow_id);
-            PERFORM FROM durable.held_back WHERE id = entry.workflow_id AND origin = entry.origin;
-            IF NOT FOUND THEN
-                done := done + durable.end_debounce(entry, NULL)::integer;
-                CONTINUE;
-            ELSIF previous.id IS NOT NULL THEN
-                CONTINUE keys WHEN NOT durable.end_debounce(
-                    previous, CASE WHEN entry.created_at < previous.due_at THEN entry.workflow_id END);
+            IF previous.id IS NOT NULL THEN
+                CONTINUE keys WHEN NOT durable.end_debounce(previous, durable.superseder(previous, entry));
                 done := done + 1;
             END IF;
             previous := entry;

@@ -4,6 +4,7 @@
 --   'wake'      a wake whose batch failed; the subject is its cause (wakes.sql)
 --   'children'  the rest of a run's children; the subject says what to do to them (children.sql)
 --   'history'   the history that a run had before it continued as new; the subject is its run_id (retention.sql)
+--   'keys'      the automatic deduplication keys of the signals that such a history consumed (retention.sql)
 --   'run'       the data of a deleted run; the subject is its run_id (retention.sql)
 --   'slots'     correcting the count of a queue's kept slots, for no run; the subject is the queue (kept_slots.sql)
 
@@ -38,6 +39,8 @@ BEGIN
         END IF;
     WHEN 'children' THEN
         PERFORM durable.visit_children(work.origin, work.subject, work.after_id, work.created_by, most);
+    WHEN 'keys' THEN
+        PERFORM durable.erase_keys(work.workflow_id, work.origin, most);
     WHEN 'slots' THEN
         PERFORM durable.recount_slots(work.subject);
     ELSE

@@ -28,13 +28,19 @@ BEGIN
     END IF;
 END $$;
 
--- Takes a message that does not decode out of the inbox, and records why.
+-- Takes a message that does not decode out of the inbox, and records why. Its `error` is set to the run_id, so that it is
+-- deleted with this history.
 CREATE OR REPLACE FUNCTION durable.reject(held_id text, held_token bigint, message bigint, why text) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = '50ms' AS $$
+DECLARE
+    history uuid;
+    named   jsonb;
 BEGIN
-    IF durable.hold(held_id, held_token) IS NOT NULL THEN
-        UPDATE durable.messages SET rejection = why WHERE workflow_id = held_id AND id = message;
+    SELECT run_id INTO history FROM durable.runs WHERE id = held_id AND token = held_token FOR KEY SHARE;
+    IF FOUND THEN
+        named := to_jsonb(history);
+        UPDATE durable.messages SET rejection = why, error = named WHERE workflow_id = held_id AND id = message;
     END IF;
 END $$;

@@ -8,15 +8,26 @@
 CREATE OR REPLACE FUNCTION durable.post(
     to_id text, to_origin uuid, new_name text, new_payload jsonb, new_error jsonb, new_key text
 ) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    problem text;
 BEGIN
-    INSERT INTO durable.messages (workflow_id, origin, name, payload, error, dedupe_key, sent_at)
-    VALUES (to_id, to_origin, new_name, new_payload, new_error, new_key, durable.now())
-    ON CONFLICT DO NOTHING;
-    IF FOUND THEN
-        INSERT INTO durable.wakes (workflow_id, origin, cause) VALUES (to_id, to_origin, new_name);
-        RETURN durable.commit_as_one();
-    END IF;
-    RETURN false;
+    LOOP
+        INSERT INTO durable.messages (workflow_id, origin, name, payload, error, dedupe_key, sent_at)
+        VALUES (to_id, to_origin, new_name, new_payload, new_error, new_key, durable.now())
+        ON CONFLICT DO NOTHING;
+        EXIT WHEN FOUND;
+        PERFORM FROM durable.messages WHERE workflow_id = to_id AND origin = to_origin AND name = new_name AND dedupe_key = new_key;
+        IF FOUND THEN
+            RETURN false;
+        END IF;
+        -- The conflict was on the message's id, so the sequence is behind.
+        problem := durable.advance_sequences();
+        IF problem IS NOT NULL THEN
+            RAISE EXCEPTION 'cannot send the message: %', problem USING ERRCODE = 'object_not_in_prerequisite_state';
+        END IF;
+    END LOOP;
+    INSERT INTO durable.wakes (workflow_id, origin, cause) VALUES (to_id, to_origin, new_name);
+    RETURN durable.commit_as_one();
 END $$;
 
 -- Sends a message to the run with this id. Returns 'sent', 'duplicate', 'finished' or 'unknown'. If the run's workflow
@@ -41,6 +52,45 @@ BEGIN
         RETURN CASE WHEN FOUND THEN 'duplicate' ELSE 'finished' END;
     END IF;
     RETURN CASE WHEN durable.post(to_id, run.origin, new_name, new_payload, NULL, new_key) THEN 'sent' ELSE 'duplicate' END;
+END $$;
+
+-- Sends a signal for a run, and writes the checkpoint that says whether it was accepted. Returns what send does, 'recorded'
+-- if the checkpoint was there already, or null if the token is stale.
+--
+-- A worker of format 1 sends under the deduplication key `old_key`, and writes the checkpoint afterwards. If it crashed in
+-- between, the signal is not sent again.
+CREATE OR REPLACE FUNCTION durable.send_from(
+    held_id text, held_token bigint, held_run_id uuid, own_key text, new_build text, new_number bigint, new_fingerprint bigint,
+    new_seen bigint, to_id text, new_name text, new_payload jsonb, old_key text
+) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '50ms' AS $$
+DECLARE
+    moment    timestamptz := durable.now();
+    to_origin uuid;
+    sent      text;
+BEGIN
+    IF durable.hold(held_id, held_token) IS NULL THEN
+        RETURN NULL;
+    END IF;
+    INSERT INTO durable.checkpoints (workflow_id, run_id, key, number, output, fingerprint, seen, build, attempt, started_at, recorded_at)
+    VALUES (held_id, held_run_id, own_key, new_number, 'true', new_fingerprint, new_seen, new_build, 1, moment, moment)
+    ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN 'recorded';
+    END IF;
+    PERFORM durable.await_run(to_id);
+    SELECT origin INTO to_origin FROM durable.runs WHERE id = to_id;
+    PERFORM FROM durable.messages WHERE workflow_id = to_id AND origin = to_origin AND name = new_name AND dedupe_key = old_key;
+    IF FOUND THEN
+        RETURN 'duplicate';
+    END IF;
+    sent := durable.send(to_id, NULL, new_name, new_payload, NULL);
+    IF sent <> 'sent' THEN
+        UPDATE durable.checkpoints SET output = 'false' WHERE workflow_id = held_id AND run_id = held_run_id AND key = own_key;
+    END IF;
+    RETURN sent;
 END $$;
 
 -- Ends the run at once, as terminated. If its row is locked, this returns false, and ends the run's tx steps, since

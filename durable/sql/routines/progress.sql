@@ -1,6 +1,8 @@
 -- Publishing a run's progress.
 
 -- Appends an update to a run's progress, unless this is the same write sent again. Returns false if the token is stale.
+--
+-- An update restarts if it is the first from its execution of a step, and another execution has published on the topic.
 CREATE OR REPLACE FUNCTION durable.publish(
     held_id text, held_token bigint, new_topic text, new_value jsonb,
     new_key text, new_attempt integer, new_execution bigint, new_sequence bigint
@@ -27,15 +29,21 @@ BEGIN
         SELECT topic, place INTO latest FROM durable.updates WHERE workflow_id = held_id AND origin = run.origin AND topic < latest.topic
         ORDER BY topic DESC, place DESC LIMIT 1;
     END LOOP;
-    IF new_sequence = 0 THEN
-        is_repeat := EXISTS (
-            SELECT 1 FROM durable.updates WHERE workflow_id = held_id AND run_id = run.run_id AND key = new_key AND topic = new_topic);
+    IF new_attempt IS NOT NULL THEN
+        PERFORM FROM durable.updates
+        WHERE workflow_id = held_id AND run_id = run.run_id AND key = new_key AND topic = new_topic AND execution = new_execution
+        ORDER BY sequence LIMIT 1;
+        IF NOT FOUND THEN
+            PERFORM FROM durable.updates WHERE workflow_id = held_id AND run_id = run.run_id AND key = new_key AND topic = new_topic
+            ORDER BY execution LIMIT 1;
+            is_repeat := FOUND;
+        END IF;
     END IF;
     INSERT INTO durable.updates
         (workflow_id, origin, topic, place, value, run_id, key, attempt, execution, sequence, restarts, published_at)
     VALUES (
         held_id, run.origin, new_topic, run.published + 1, new_value, run.run_id, new_key, new_attempt, new_execution,
         new_sequence, is_repeat, durable.now())
-    ON CONFLICT DO NOTHING;
+    ON CONFLICT (workflow_id, run_id, key, topic, execution, sequence) DO NOTHING;
     RETURN true;
 END $$;

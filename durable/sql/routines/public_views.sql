@@ -49,7 +49,7 @@ SELECT m.workflow_id, m.name, m.payload, m.dedupe_key, m.sent_at,
        m.rejection
 FROM durable.messages m
 JOIN durable.runs r ON r.id = m.workflow_id AND r.origin = m.origin
-WHERE NOT starts_with(m.name, '@');
+WHERE NOT starts_with(m.name, '@') AND (m.payload IS NULL AND starts_with(m.dedupe_key, '@auto:')) IS NOT TRUE;
 
 CREATE OR REPLACE VIEW durable.progress AS
 SELECT u.workflow_id, u.topic, u.place AS cursor, u.value, u.key, u.attempt, u.sequence, u.restarts, u.published_at

@@ -105,6 +105,8 @@ $$;
 
 -- The `memory` for a worker's next claim: where to start looking in each ready queue of plain_runs. Due times are not
 -- in commit order, so each start is at least 50 ms in the past, to find the runs that commit late.
+--
+-- Every ready queue that has a head is remembered, whatever their number, and so are some of the `known` ones that are empty now.
 CREATE OR REPLACE FUNCTION durable.remember_heads(fronts durable.key_fronts[], known durable.key_fronts[], queues text[]) RETURNS text
 -- In other styles a time has its zone's abbreviation, which may be read back as another zone's.
 LANGUAGE plpgsql SET DateStyle = ISO AS $$
@@ -115,5 +117,5 @@ BEGIN
               UNION ALL
               SELECT name, queue, priority, stage, NULL FROM unnest(known)) AS line
         WHERE queues IS NULL OR queue = ANY (queues)
-        GROUP BY name, queue, priority, stage ORDER BY min(due_at) LIMIT 100);
+        GROUP BY name, queue, priority, stage ORDER BY min(due_at), priority DESC LIMIT cardinality(fronts) + 1000);
 END $$;

@@ -13,23 +13,74 @@ BEGIN
         ) AS first) IS TRUE;
 END $$;
 
+-- Deletes a message that a history has consumed, unless it is a cancellation. Of a signal with a deduplication key, the
+-- row stays without its payload. Returns whether such a row has stayed for an automatic key, which begins with '@auto:'.
+CREATE OR REPLACE FUNCTION durable.forget_message(of_id text, of_origin uuid, message bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    kept_key text;
+BEGIN
+    DELETE FROM durable.messages
+    WHERE workflow_id = of_id AND id = message AND origin::text = of_origin::text AND name <> '@cancel' AND dedupe_key IS NULL;
+    IF NOT FOUND THEN
+        UPDATE durable.messages SET payload = NULL, error = NULL
+        WHERE workflow_id = of_id AND id = message AND origin::text = of_origin::text AND name <> '@cancel'
+        RETURNING dedupe_key INTO kept_key;
+    END IF;
+    RETURN starts_with(kept_key, '@auto:') IS TRUE;
+END $$;
+
+-- An automatic key is needed only while its sender may try again after a lost reply, which takes minutes at the most. So it
+-- is kept for an hour. This makes sure that the run's automatic keys are looked at when that hour is over. It defers that by two
+-- hours, so that the run's other continuations in the next hour need not defer anything.
+CREATE OR REPLACE FUNCTION durable.erase_keys_later(of_id text, of_origin uuid) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM durable.deferred
+    WHERE workflow_id = of_id AND origin = of_origin AND kind = 'keys' AND least(due_at, 'infinity') > durable.now() + interval '1 hour';
+    IF NOT FOUND THEN
+        INSERT INTO durable.deferred (workflow_id, origin, kind, subject, due_at)
+        VALUES (of_id, of_origin, 'keys', '', durable.now() + interval '2 hours');
+        PERFORM durable.commit_as_one();
+    END IF;
+END $$;
+
+-- Deletes up to `most` of the rows that have stayed for an automatic key whose hour is over, and defers the rest.
+CREATE OR REPLACE FUNCTION durable.erase_keys(of_id text, of_origin uuid, most integer) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    before  timestamptz := durable.now() - interval '1 hour';
+    message bigint;
+BEGIN
+    FOR message IN
+        SELECT id FROM durable.messages
+        WHERE workflow_id = of_id AND origin = of_origin AND payload IS NULL AND starts_with(dedupe_key, '@auto:')
+          AND NOT starts_with(name, '@') AND sent_at < before
+        ORDER BY sent_at LIMIT most
+    LOOP
+        DELETE FROM durable.messages WHERE workflow_id = of_id AND id = message;
+        most := most - 1;
+    END LOOP;
+    IF most = 0 THEN
+        PERFORM durable.defer(of_id, of_origin, 'keys', '');
+    END IF;
+END $$;
+
 -- Deletes up to `most` of each sort of record that a run no longer needs, and defers the rest.
 --
--- With the kind 'history', the run has continued as new. The messages that stay are its cancellations, its unread signals,
--- and its received signals that have a deduplication key. With the kind 'run' it has been deleted, and nothing stays.
+-- With the kind 'history', the run has continued as new. Its cancellations, its unread signals and the deduplication keys of
+-- the others stay. With the kind 'run' it has been deleted, and nothing stays.
 CREATE OR REPLACE FUNCTION durable.erase_records(of_id text, of_origin uuid, old_run_id uuid, kind text, most integer)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     old       record;
     own_child text;
+    rejecter  text;
+    has_keys  boolean := false;
     deleted   integer[] := '{0, 0, 0, 0}';
 BEGIN
     -- Each row is deleted by its whole key. Given a list of keys, the planner may read all of the run's rows to find them.
     FOR old IN SELECT key, message FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = old_run_id LIMIT most LOOP
         DELETE FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = old_run_id AND key = old.key;
         IF old.message IS NOT NULL AND kind = 'history' THEN
-            DELETE FROM durable.messages
-            WHERE workflow_id = of_id AND id = old.message AND origin::text = of_origin::text AND name <> '@cancel' AND dedupe_key IS NULL;
+            has_keys := durable.forget_message(of_id, of_origin, old.message) OR has_keys;
         END IF;
         deleted[1] := deleted[1] + 1;
     END LOOP;
@@ -50,6 +101,20 @@ BEGIN
             DELETE FROM durable.messages WHERE workflow_id = of_id AND id = old.id;
             deleted[3] := deleted[3] + 1;
         END LOOP;
+        FOREACH rejecter IN ARRAY ARRAY[old_run_id::text, ''] LOOP
+            FOR old IN
+                SELECT id FROM durable.messages
+                WHERE workflow_id = of_id AND origin = of_origin AND rejection IS NOT NULL AND payload IS NOT NULL
+                  AND coalesce(error #>> '{}', '') = rejecter
+                ORDER BY id + 0 LIMIT most - deleted[4]
+            LOOP
+                has_keys := durable.forget_message(of_id, of_origin, old.id) OR has_keys;
+                deleted[4] := deleted[4] + 1;
+            END LOOP;
+        END LOOP;
+        IF has_keys THEN
+            PERFORM durable.erase_keys_later(of_id, of_origin);
+        END IF;
     ELSE
         FOR old IN SELECT id FROM durable.messages WHERE workflow_id = of_id AND origin = of_origin LIMIT most LOOP
             DELETE FROM durable.messages WHERE workflow_id = of_id AND id = old.id;

@@ -39,6 +39,30 @@ BEGIN
         OR EXISTS (SELECT 1 FROM durable.ticks_held_back WHERE schedule = wanted);
 END $$;
 
+-- Cancels the schedule's run that is under way, unless this tick has cancelled one already. A tick is tried again for as long
+-- as it waits, and meanwhile the runs of a backfill may begin one after another.
+CREATE OR REPLACE FUNCTION durable.cancel_for_tick(wanted text, seen bigint, new_tick timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    run    record;
+    is_new boolean := false;
+BEGIN
+    PERFORM FROM durable.tick_cancellations WHERE schedule = wanted AND tick >= new_tick;
+    IF FOUND THEN
+        RETURN;
+    END IF;
+    FOR run IN SELECT id, origin FROM durable.ticks_under_way WHERE schedule = wanted LOOP
+        IF NOT is_new THEN
+            -- If the schedule has moved on, the run that was found may be this tick's own.
+            INSERT INTO durable.tick_cancellations AS c (schedule, tick)
+            SELECT name, new_tick FROM durable.timetables WHERE name = wanted AND revision = seen
+            ON CONFLICT (schedule) DO UPDATE SET tick = excluded.tick WHERE c.tick < excluded.tick;
+            is_new := FOUND;
+            EXIT WHEN NOT is_new;
+        END IF;
+        PERFORM durable.post(run.id, run.origin, '@cancel', NULL, NULL, 'overlap');
+    END LOOP;
+END $$;
+
 -- Starts these ticks, and moves the schedule on to the tick `following`. Returns false if the schedule has changed
 -- since the worker read revision `seen`, or if it must wait for a run to end.
 CREATE OR REPLACE FUNCTION durable.fire_schedule(wanted text, seen bigint, ids text[], ticks bigint[], following bigint)
@@ -47,18 +71,14 @@ SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = '50ms' AS $$
 DECLARE
-    s   durable.timetables;
-    run record;
+    s durable.timetables;
 BEGIN
     SELECT * INTO s FROM durable.timetables WHERE name = wanted AND revision = seen;
     -- If overlap is not allowed, `ids` has at most one tick. A backfill may have started that tick's run already.
     PERFORM FROM durable.runs WHERE id = ids[1];
     IF NOT FOUND AND cardinality(ids) > 0 AND s.overlap <> 'allow' AND durable.has_unfinished_tick(wanted) THEN
         IF s.overlap = 'cancel' THEN
-            FOR run IN SELECT id, origin FROM durable.ticks_under_way WHERE schedule = wanted LOOP
-                PERFORM durable.post(run.id, run.origin, '@cancel', NULL, NULL, 'overlap')
-                FROM durable.timetables WHERE name = wanted AND revision = seen;
-            END LOOP;
+            PERFORM durable.cancel_for_tick(wanted, seen, durable.time_of(ticks[1]));
         END IF;
         IF s.overlap <> 'skip' THEN
             RETURN false;

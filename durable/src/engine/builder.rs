@@ -90,7 +90,8 @@ impl Builder {
         self
     }
 
-    /// Does [`Engine::declare`] at launch, before any run is taken.
+    /// Does [`Engine::declare`] at launch, before any run is taken. The launch fails if two declarations of one kind have
+    /// the same name and differ.
     pub fn declare(mut self, declaration: impl Into<Declaration>) -> Self {
         self.declarations.push(declaration.into());
         self
@@ -212,7 +213,7 @@ impl Builder {
         let store = Store::new(self.pool, Schema::new(&self.schema)?, self.stall_after);
         let migrated = match store.migrate().await {
             Err(error) => Err(requirements::add_findings(&store, error).await),
-            done => done,
+            Ok(()) => requirements::advance_sequences(&store, false).await,
         };
         store.close_idle().await;
         migrated.map(|()| store)
@@ -223,8 +224,8 @@ impl Builder {
     /// # Errors
     ///
     /// As for [`migrate`](Self::migrate), and [`Error::Config`] if a setting is out of range or two
-    /// workflows have one name. If a declaration is not valid, none is stored. If one of the database's settings or a missing
-    /// privilege is the cause, the message names it, with the remedy.
+    /// workflows, or two different declarations of one kind, have one name. If a declaration is refused, none is stored. If one
+    /// of the database's settings or a missing privilege is the cause, the message names it, with the remedy.
     pub async fn launch(self) -> Result<Engine, Error> {
         current_workflow::forbid("launch")?;
         let schema = Schema::new(&self.schema)?;
@@ -261,13 +262,14 @@ impl Builder {
         }
         self.queues.iter().flatten().try_for_each(|queue| id::check_name("queue name", queue))?;
         self.retention.iter().try_for_each(Retention::check)?;
-        self.declarations.iter().try_for_each(|declaration| declaration.check(size_limit))
+        Declaration::check_all(&self.declarations, size_limit)
     }
 
     async fn launch_on(self, store: Arc<Store>) -> Result<Engine, Error> {
         let Self { mut states, concurrency, lease, poll_interval, shutdown_timeout, size_limit, .. } = self;
         let registry = self.registry?;
         if self.auto_migrate { store.migrate().await } else { store.check_schema().await }?;
+        requirements::advance_sequences(&store, !registry.names.is_empty()).await?;
         for declaration in &self.declarations {
             store.declare(declaration, size_limit).await?;
         }

@@ -90,8 +90,9 @@ impl<W> PendingMessage<W> {
 
     async fn send(self) -> Result<(), Error> {
         let (engine, mut message) = self.check()?;
-        // Every message gets a deduplication key, so that a retry after a lost reply cannot send it twice.
-        message.dedupe_key.get_or_insert_with(|| Uuid::new_v4().to_string());
+        // Every message gets a deduplication key, so that a retry after a lost reply cannot send it twice. By the
+        // prefix, `retention.sql` knows that this key need not be kept for long.
+        message.dedupe_key.get_or_insert_with(|| format!("@auto:{}", Uuid::new_v4()));
         detach(async move {
             let store = engine.store();
             finish_send(&engine, &message, store.retry_briefly(|| store.send(&message)).await?)?;
@@ -125,7 +126,8 @@ fn finish_send(engine: &Engine, message: &Outgoing, sent: Sent) -> Result<(), Er
 
 impl<W> SendSignal<W> {
     /// Sends it only if no signal of its kind has been sent to this run under `key`, which has up to 256 bytes.
-    /// A repeat succeeds and does nothing, even after the run has finished.
+    /// A repeat succeeds and does nothing, even after the run has finished. Keys that begin with `@auto:` are the
+    /// engine's own.
     pub fn dedupe_key(mut self, key: impl fmt::Display) -> Self {
         if let Ok(message) = &mut self.0.message {
             message.dedupe_key = Some(key.to_string());

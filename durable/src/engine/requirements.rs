@@ -93,6 +93,19 @@ pub(super) async fn log_findings(store: &Store) {
     }
 }
 
+/// Advances the sequences that a move of the database has left behind. If the role may not, that is an error for a worker, and
+/// otherwise a warning, because a client may only be reading a subscriber. A role that cannot even check is not kept from
+/// launching.
+pub(super) async fn advance_sequences(store: &Store, is_worker: bool) -> Result<(), Error> {
+    match store.advance_sequences().await {
+        Ok(Some(problem)) if is_worker => return Err(Error::config(problem)),
+        Ok(Some(problem)) => tracing::warn!("{problem}"),
+        Ok(None) => {}
+        Err(error) => tracing::debug!(%error, "could not check the sequences"),
+    }
+    Ok(())
+}
+
 /// If a missing privilege, a read-only transaction or a timeout has stopped a launch, adds the findings to its error.
 pub(super) async fn add_findings(store: &Store, error: Error) -> Error {
     match error {

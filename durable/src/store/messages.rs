@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use sqlx::postgres::PgRow;
 use sqlx::{FromRow, PgConnection, Row};
+use uuid::Uuid;
 
 use super::connections::{BULK_TIMEOUT, TIMEOUT};
-use super::{GaveUp, Statement, Store};
+use super::{GaveUp, Statement, StepWrite, Store};
 use crate::model::{Content, Fence, Message, Outgoing};
 
 /// What became of a message that was sent.
@@ -90,13 +91,25 @@ impl Store {
         Ok(Sent::parse(self.callers.column(BULK_TIMEOUT, self.message_statement(sql, message)).await?.pop()))
     }
 
-    /// Sends on behalf of a run.
-    pub async fn send_from(&self, fence: &Fence, message: &Outgoing) -> sqlx::Result<Sent> {
+    /// Sends on behalf of a run, and writes the operation's checkpoint in the same commit. Returns `None`, and sends nothing, if
+    /// the operation has a checkpoint already.
+    pub async fn send_from(
+        &self,
+        step: &StepWrite,
+        number: i64,
+        fingerprint: Option<i64>,
+        message: &Outgoing,
+    ) -> sqlx::Result<Option<Sent>> {
         let sql = "
-            SELECT durable.send($1, $2, $3, $4::jsonb, $5) FROM durable.begin_write(ARRAY[$8])
-            WHERE durable.hold($6, $7) IS NOT NULL AND durable.await_run($1)";
-        let query = self.message_statement(sql, message).bind(&fence.id).bind(fence.token).bind(fence.worker);
-        Ok(Sent::parse(self.general.column(BULK_TIMEOUT, query).await?.pop()))
+            SELECT durable.send_from($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11::jsonb, $12)
+            FROM durable.begin_write(ARRAY[$13])";
+        let Fence { id, token, run_id, worker, .. } = &*step.fence;
+        let query = self.query(sql).bind(id).bind(token).bind(run_id).bind(&*step.key).bind(step.build());
+        let query = query.bind(number).bind(fingerprint).bind(step.seen);
+        let query = query.bind(&message.to).bind(message.name).bind(&message.payload);
+        let query = query.bind(Uuid::new_v5(run_id, step.key.as_bytes()).to_string()).bind(worker);
+        let (code,): (Option<String>,) = self.general.row(BULK_TIMEOUT, query).await?;
+        Ok((code.as_deref() != Some("recorded")).then(|| Sent::parse(code)))
     }
 
     pub async fn cancel_children(&self, fence: &Fence) -> sqlx::Result<()> {

@@ -102,6 +102,11 @@ impl Store {
         }
     }
 
+    /// Advances the sequences that are behind their rows. If the role may not, returns what is wrong and the remedy.
+    pub async fn advance_sequences(&self) -> sqlx::Result<Option<String>> {
+        self.general.row(TIMEOUT, self.query("SELECT durable.advance_sequences()")).await.map(|(problem,)| problem)
+    }
+
     /// A migration locks the table that this reads. If the read times out, it is sent again once no migration is under way.
     async fn applied(&self) -> sqlx::Result<Applied> {
         let mut may_have_been_locked = true;

@@ -26,7 +26,7 @@ const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         breaking: false,
-        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories),
+        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations),
     },
 ];
 
@@ -54,6 +54,7 @@ const ROUTINES: &[&str] = files!("routines":
     tx_step,
     fenced_writes,
     faults,
+    sequences,
     messages,
     wakes,
     inbox,

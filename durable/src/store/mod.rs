@@ -71,7 +71,7 @@ pub(crate) use messages::{InboxRead, Sent};
 pub use migration_sql::migration_sql;
 pub(crate) use pool::Connections;
 pub(crate) use privileges::Privileges;
-pub(crate) use progress::{Publication, Published};
+pub(crate) use progress::{Publication, Published, Publisher, Unpublished};
 pub(crate) use retry::{Backoff, GaveUp, Retries, Upkeep};
 pub(crate) use runs::{ClaimState, RunState};
 pub(crate) use schedules::{SCHEDULES_PAGE, StoredSchedule, tick_id};

@@ -1,10 +1,14 @@
 //! Publishing a run's progress, and reading it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::Store;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
 use super::connections::BULK_TIMEOUT;
-use crate::model::Fence;
+use super::{GaveUp, Store};
+use crate::model::{Fence, Stall};
 
 /// A progress value that a step or a workflow is publishing.
 pub(crate) struct Publication {
@@ -23,9 +27,63 @@ pub(crate) struct Publication {
 /// before.
 pub(crate) type Published = (i64, String, String, Option<i32>, i64, bool);
 
+/// Why a pass can publish nothing more.
+#[derive(Clone)]
+pub(crate) enum Unpublished {
+    /// The worker no longer holds the run.
+    Lost,
+    Stalled(Stall),
+}
+
+type Pending = (Publication, oneshot::Sender<Result<(), Unpublished>>);
+
+/// Writes what one pass publishes, a value at a time, in the order given.
+///
+/// A task of its own does the writing, from the first value until the pass ends. So a future that has published a value, and
+/// is then dropped or no longer polled, holds up none of the later ones.
+pub(crate) struct Publisher {
+    store: Arc<Store>,
+    fence: Arc<Fence>,
+    writer: OnceLock<(mpsc::UnboundedSender<Pending>, AbortOnDropHandle<()>)>,
+}
+
+impl Publisher {
+    pub fn new(store: Arc<Store>, fence: Arc<Fence>) -> Self {
+        Self { store, fence, writer: OnceLock::new() }
+    }
+
+    /// Gives the value its place in the order at once. The future resolves when the value is stored.
+    pub fn publish(&self, publication: Publication) -> impl Future<Output = Result<(), Unpublished>> + use<> {
+        let (queue, _) = self.writer.get_or_init(|| {
+            let (queue, pending) = mpsc::unbounded_channel();
+            let writing = write_in_order(self.store.clone(), self.fence.clone(), pending);
+            (queue, AbortOnDropHandle::new(tokio::spawn(writing.in_current_span())))
+        });
+        let (reply, written) = oneshot::channel();
+        let _ = queue.send((publication, reply));
+        async { written.await.unwrap_or(Err(Unpublished::Lost)) }
+    }
+}
+
+/// Once a value cannot be written, no later one is, so that readers never see a gap.
+async fn write_in_order(store: Arc<Store>, fence: Arc<Fence>, mut pending: mpsc::UnboundedReceiver<Pending>) {
+    let mut written = Ok(());
+    while let Some((publication, reply)) = pending.recv().await {
+        if written.is_ok() {
+            let doing = if publication.attempt.is_some() { "publish a step's progress" } else { "publish progress" };
+            written = match store.retry_for(&fence, doing, || store.publish(&fence, &publication)).await {
+                Ok(true) => Ok(()),
+                Ok(false) | Err(GaveUp::Lost) => Err(Unpublished::Lost),
+                Err(GaveUp::Stalled { stall, .. }) => Err(Unpublished::Stalled(stall)),
+            };
+        }
+        let _ = reply.send(written.clone());
+    }
+}
+
 impl Store {
     /// Returns false if the fence is stale.
-    pub async fn publish(&self, fence: &Fence, publication: &Publication) -> sqlx::Result<bool> {
+    async fn publish(&self, fence: &Fence, publication: &Publication) -> sqlx::Result<bool> {
         let Publication { topic, value, key, attempt, execution, sequence } = publication;
         let sql = "SELECT durable.publish($1, $2, $3, $4::jsonb, $5, $6, $7, $8) FROM durable.begin_write(ARRAY[$9])";
         let query = self.query(sql).bind(&fence.id).bind(fence.token).bind(topic).bind(&**value).bind(&**key);

@@ -158,7 +158,9 @@ impl Store {
     }
 
     pub async fn delete_schedule(&self, name: &str) -> sqlx::Result<bool> {
-        let sql = "DELETE FROM durable.timetables USING durable.begin_call() WHERE name = $1 RETURNING true";
+        let sql = "
+            WITH forgotten AS (DELETE FROM durable.tick_cancellations WHERE schedule = $1)
+            DELETE FROM durable.timetables USING durable.begin_call() WHERE name = $1 RETURNING true";
         self.callers.any(TIMEOUT, self.query(sql).bind(name)).await
     }
 }

@@ -31,7 +31,7 @@ const INSTALL: &str = "
                     AND EXISTS (SELECT FROM durable.runs WHERE schedule = t.name AND finished_at IS NULL))
                   OR overlap = 'cancel' AND next_at <= durable.now() AND EXISTS (
                     SELECT FROM durable.runs r WHERE schedule = t.name AND finished_at IS NULL AND NOT durable.is_held_back(r)
-                      AND NOT EXISTS (SELECT FROM durable.messages WHERE workflow_id = r.id AND dedupe_key = 'overlap')))
+                      AND NOT EXISTS (SELECT FROM durable.tick_cancellations WHERE schedule = t.name AND tick >= t.next_at)))
             OR EXISTS (
                 SELECT FROM durable.runs r WHERE schedule IS NOT NULL AND finished_at IS NULL
                 GROUP BY schedule HAVING bool_and(durable.is_held_back(r)))

@@ -11,7 +11,7 @@ use super::hooks::{Hooks, Moment};
 use crate::model::current_workflow::CurrentWorkflow;
 use crate::model::{Fence, Stall};
 use crate::replay::{History, Outcome, ReplayState, Request, Task};
-use crate::store::Store;
+use crate::store::{Publisher, Store};
 
 /// What all passes of one engine share.
 pub(crate) struct Environment {
@@ -31,6 +31,7 @@ pub(crate) struct ActiveRun {
     /// The schedule's tick that the run was started for, if a schedule started it.
     pub scheduled_for: Option<i64>,
     pub replay: ReplayState<Grant>,
+    pub publisher: Publisher,
 }
 
 impl ActiveRun {
@@ -42,7 +43,8 @@ impl ActiveRun {
         scheduled_for: Option<i64>,
     ) -> Self {
         let replay = ReplayState::new(history, environment.history_limit);
-        Self { fence, environment, workflow, scheduled_for, replay }
+        let publisher = Publisher::new(environment.store.clone(), fence.clone());
+        Self { fence, environment, workflow, scheduled_for, replay, publisher }
     }
 
     /// Tells the replay that an operation's outcome has committed, unless the test kit crashes the worker here.

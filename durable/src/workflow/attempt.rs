@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -11,7 +10,7 @@ use uuid::Uuid;
 
 use super::ActiveRun;
 use crate::model::Fence;
-use crate::store::{GaveUp, Publication};
+use crate::store::{Publication, Unpublished};
 use crate::{Failure, Topic};
 
 /// One attempt at a step. A step gets it through a parameter `#[attempt] attempt: &Attempt`.
@@ -25,8 +24,6 @@ pub struct Attempt {
     idempotency_key: OnceLock<String>,
     /// For each topic, a random id for this execution, and how many values the execution has published.
     published: Mutex<HashMap<&'static str, (i64, i64)>>,
-    /// Set once publishing has stalled the run. The step goes on without it, so that its result is still recorded.
-    cannot_publish: AtomicBool,
 }
 
 impl Attempt {
@@ -39,7 +36,6 @@ impl Attempt {
             cancelled,
             idempotency_key: OnceLock::new(),
             published: Mutex::default(),
-            cannot_publish: AtomicBool::new(false),
         }
     }
 
@@ -47,8 +43,8 @@ impl Attempt {
     /// never cancelled, and what it publishes goes nowhere.
     pub fn for_test(number: u32) -> Self {
         let fence = Arc::new(Fence { id: "test".into(), run_id: Uuid::nil(), token: 0, worker: 0, build: "".into() });
-        let (cancelled, idempotency_key, published, cannot_publish) = Default::default();
-        Self { fence, run: None, key: "test".into(), number, cancelled, idempotency_key, published, cannot_publish }
+        let (cancelled, idempotency_key, published) = Default::default();
+        Self { fence, run: None, key: "test".into(), number, cancelled, idempotency_key, published }
     }
 
     /// Waits until the run is cancelled, and gives the failure to return if the step chooses to stop.
@@ -79,6 +75,9 @@ impl Attempt {
     /// Publishes progress, at once and whatever becomes of the attempt, even from a tx step. If the step runs
     /// again, the first value that it then publishes tells readers to [start over](crate::Update::restarts).
     ///
+    /// Readers get the values in the order in which their futures were first polled. From that poll on, dropping the
+    /// future does not take the value back.
+    ///
     /// # Errors
     ///
     /// If the value cannot be stored.
@@ -93,23 +92,21 @@ impl Attempt {
         async move {
             let value = encoded
                 .map_err(|why| Failure::permanent(format!("a value for topic {topic:?} cannot be stored: {why}")))?;
-            let Some(run) = self.run.as_ref().filter(|_| !self.cannot_publish.load(Relaxed)) else { return Ok(()) };
-            let (execution, sequence) = {
+            let Some(run) = &self.run else { return Ok(()) };
+            let written = {
+                // The lock is held until the value has its place, so that the sequence is in the same order.
                 let mut published = self.published.lock();
                 let next = published.entry(topic).or_insert_with(|| (Uuid::new_v4().as_u64_pair().1.cast_signed(), 0));
-                std::mem::replace(next, (next.0, next.1 + 1))
+                let (execution, sequence) = std::mem::replace(next, (next.0, next.1 + 1));
+                let (value, key, attempt) = (value.into(), self.key.clone(), Some(self.number));
+                run.publisher.publish(Publication { topic, value, key, attempt, execution, sequence })
             };
-            let (store, fence, key, attempt) =
-                (&run.environment.store, &self.fence, self.key.clone(), Some(self.number));
-            let publication = Publication { topic, value: value.into(), key, attempt, execution, sequence };
-            match store.retry_for(fence, "publish a step's progress", || store.publish(fence, &publication)).await {
-                Ok(true) => {}
-                // This worker no longer holds the run, and the pass is about to be dropped.
-                Ok(false) | Err(GaveUp::Lost) => std::future::pending().await,
-                Err(GaveUp::Stalled { stall, .. }) => {
-                    self.cannot_publish.store(true, Relaxed);
-                    run.replay.stall_as(stall);
-                }
+            match written.await {
+                Ok(()) => {}
+                // The pass is about to be dropped.
+                Err(Unpublished::Lost) => std::future::pending().await,
+                // The step goes on without publishing, so that its result is still recorded.
+                Err(Unpublished::Stalled(stall)) => run.replay.stall_as(stall),
             }
             Ok(())
         }

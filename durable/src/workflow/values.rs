@@ -78,8 +78,9 @@ impl Ctx<'_> {
         self.value(&record_name("patch_from", name), Task::Patch(is_new)).await
     }
 
-    /// Publishes progress, once however often the run is replayed. A step can do so through its
-    /// [`Attempt`](crate::Attempt::publish). A value that cannot be stored stalls the run.
+    /// Publishes progress, once however often the run is replayed. Readers get the values in the order of the calls,
+    /// whichever branches make them. A step can publish through its [`Attempt`](crate::Attempt::publish). A value that
+    /// cannot be stored stalls the run.
     pub async fn publish<T>(&mut self, topic: Topic<T>, value: T) {
         let value = self.encode(topic.codec, value, || format!("a value for topic {:?}", topic.name)).await;
         self.value(&record_name("publish", topic.name), Task::Publish { topic: topic.name, value: value.into() }).await

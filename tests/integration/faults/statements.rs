@@ -312,7 +312,7 @@ async fn a_long_history_is_deleted_after_its_run_has_continued_or_gone() {
     again.signal(GO, ()).await.unwrap();
     assert_eq!(soon(again.result()).await.unwrap(), 2);
     accept_again(&world).await;
-    eventually(async || world.count("durable.deferred").await == 0).await;
+    eventually(async || world.count("durable.deferred WHERE kind <> 'keys'").await == 0).await;
     let left = ["checkpoints", "failed_attempts", "messages"]
         .map(async |table| world.count(&format!("durable.{table}")).await);
     assert_eq!(futures_util::future::join_all(left).await, [4 + 3, 1 + 1, 2 + 1]);

@@ -1,8 +1,13 @@
 //! Publications and standbys.
 
+use std::time::Duration;
+
 use durable::testing::Kit;
-use support::World;
+use durable::{Ctx, Engine, Failure, Signal, workflow};
+use support::desk::{ALL, Desk};
+use support::job::job;
 use support::script::script;
+use support::{World, soon};
 
 use super::{troubles, world_on_server_with};
 use crate::assert_has;
@@ -47,4 +52,78 @@ async fn local_commits_are_warned_of_only_where_there_is_a_synchronous_standby()
     world.sql("SELECT pg_reload_conf()").await;
     support::eventually(async || !troubles(&client).await.is_empty()).await;
     assert_has!(troubles(&client).await, "Warning durability: synchronous_commit is local", "a failover can lose");
+}
+
+const NUMBER: Signal<u32> = Signal::new("number");
+
+#[workflow]
+async fn collect(cx: &mut Ctx<'_>, count: usize) -> Result<Vec<u32>, Failure> {
+    let mut numbers = Vec::new();
+    while numbers.len() < count {
+        numbers.push(cx.receive(NUMBER).await?);
+    }
+    Ok(numbers)
+}
+
+/// Logical replication copies rows, and leaves the subscriber's sequences where they were.
+async fn rewind_sequences(world: &World, to: u32) {
+    world
+        .sql(&format!("SELECT setval(format('%I.%I', schemaname, sequencename), {to}, false) FROM pg_sequences"))
+        .await;
+}
+
+#[tokio::test]
+async fn a_launch_advances_the_sequences_that_a_move_has_left_behind() {
+    let (world, desk) = (World::plain().await, Desk::open().await);
+    let before = world.client().await;
+    rewind_sequences(&world, 50).await;
+    let run = collect::start(&before, "r", 2).limit_key("k").await.unwrap();
+    run.signal(NUMBER, 1).await.unwrap();
+    desk.job(&before, "old", "call").debounce("k", Duration::from_hours(1)).await.unwrap();
+    before.declare(script::schedule("s", String::new()).cron("@yearly")).await.unwrap();
+    world.sql("SELECT durable.defer('', gen_random_uuid(), 'slots', 'q')").await;
+    rewind_sequences(&world, 10).await;
+
+    let after = world.client().await;
+    assert_eq!(world.count("pg_sequences WHERE schemaname = 'durable' AND coalesce(last_value, 0) <= 50").await, 0);
+    run.signal(NUMBER, 2).await.unwrap();
+    desk.job(&after, "new", "call").debounce("k", Duration::from_millis(1)).await.unwrap();
+    let _worker = world.engine().register::<collect>().register::<job>().launch().await.unwrap();
+    assert_eq!(soon(run.result()).await.unwrap(), [1, 2]);
+    world.until_completed(2).await;
+    assert_eq!(desk.callers(ALL), ["new"]);
+}
+
+#[tokio::test]
+async fn a_signal_whose_id_is_taken_is_not_mistaken_for_a_duplicate() {
+    let world = World::plain().await;
+    let run = collect::start(&world.client().await, "r", 4).await.unwrap();
+    run.signal(NUMBER, 1).await.unwrap();
+    run.signal(NUMBER, 2).await.unwrap();
+    for arguments in ["'3'", "'4', 'key'"] {
+        world.sql("SELECT setval('durable.messages_id_seq', 1, false)").await;
+        assert_eq!(world.texts(&format!("SELECT durable.signal_workflow('r', 'number', {arguments})")).await, ["sent"]);
+    }
+    let _worker = world.worker::<collect>().await;
+    assert_eq!(soon(run.result()).await.unwrap(), [1, 2, 3, 4]);
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_advance_a_sequence_is_told_to_have_the_owner_do_it() {
+    let world = World::plain().await.use_role(&[]).await;
+    let run = collect::start(&world.client().await, "r", 3).await.unwrap();
+    rewind_sequences(&world, 50).await;
+    run.signal(NUMBER, 1).await.unwrap();
+    run.signal(NUMBER, 2).await.unwrap();
+    rewind_sequences(&world, 10).await;
+
+    let remedy = "SELECT durable.advance_sequences()";
+    let _reader = world.client().await;
+    assert_has!(world.engine().register::<collect>().launch().await.unwrap_err(), "messages_id_seq", remedy);
+    rewind_sequences(&world, 50).await;
+    assert_has!(run.signal(NUMBER, 0).await.unwrap_err(), "messages_id_seq", remedy);
+    Engine::builder(world.pool.clone()).migrate().await.unwrap();
+    run.signal(NUMBER, 3).await.unwrap();
+    let _worker = world.worker::<collect>().await;
+    assert_eq!(soon(run.result()).await.unwrap(), [1, 2, 3]);
 }

@@ -10,6 +10,8 @@ pub use rate::{Rate, RateLimit};
 pub use schedule::{Missed, Overlap, Schedule};
 pub(crate) use timing::Timing;
 
+use std::collections::HashMap;
+
 use crate::Error;
 
 /// A [`Queue`], a [`RateLimit`] or a [`Schedule`], for [`Builder::declare`](crate::Builder::declare) and
@@ -42,6 +44,33 @@ impl Declaration {
             Kind::RateLimit(limit) => limit.check(),
             Kind::Schedule(schedule) => schedule.check(size_limit).map(drop),
         }
+    }
+
+    /// Checks each declaration, and refuses two of which one would replace the other with something else.
+    pub(crate) fn check_all(declarations: &[Self], size_limit: usize) -> Result<(), Error> {
+        let mut by_name = HashMap::new();
+        for declaration in declarations {
+            declaration.check(size_limit)?;
+            let (kinds, name) = match &declaration.0 {
+                Kind::Queue(queue) => ("queues", &queue.name),
+                Kind::RateLimit(limit) => ("rate limits", &limit.name),
+                Kind::Schedule(schedule) => ("schedules", &schedule.name),
+            };
+            let differs = match (by_name.insert((kinds, name), &declaration.0), &declaration.0) {
+                (Some(Kind::Queue(earlier)), Kind::Queue(queue)) => earlier != queue,
+                (Some(Kind::RateLimit(earlier)), Kind::RateLimit(limit)) => earlier != limit,
+                (Some(Kind::Schedule(earlier)), Kind::Schedule(schedule)) => {
+                    earlier.settings(size_limit)? != schedule.settings(size_limit)?
+                }
+                _ => false,
+            };
+            if differs {
+                return Err(Error::config(format!(
+                    "two different {kinds} are named {name:?}: rename one, or remove it"
+                )));
+            }
+        }
+        Ok(())
     }
 }
 

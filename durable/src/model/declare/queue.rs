@@ -17,7 +17,7 @@ use crate::model::id;
 /// export::start(&engine, "export-7").queue("exports").limit_key("acme").await?;
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "a queue's limits do nothing until they are declared"]
 pub struct Queue {
     pub(crate) name: String,

@@ -68,7 +68,7 @@ impl Rate {
 /// engine.declare(RateLimit::new("mail").rate(Rate::per_second(50)).rate_per_key(Rate::per_hour(1_000))).await?;
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "a rate limit does nothing until it is declared"]
 pub struct RateLimit {
     pub(crate) name: String,

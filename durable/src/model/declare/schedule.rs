@@ -71,7 +71,8 @@ pub enum Overlap {
     Skip,
     /// It waits for that run to finish. [`Missed`] says what becomes of ticks that pile up meanwhile.
     Wait,
-    /// It cancels that run, and then waits in the same way.
+    /// It cancels that run, and then waits in the same way. It does not cancel the runs that begin while it waits, such as
+    /// the rest of a backfill.
     Cancel,
 }
 
@@ -168,6 +169,17 @@ impl Schedule {
         let input = (self.input)(size_limit)
             .map_err(|refusal| Error::InvalidValue { what: format!("input of schedule {:?}", self.name), refusal })?;
         Ok((timing, input))
+    }
+
+    /// What is stored under the schedule's name, with the defaults filled in, for comparing two schedules.
+    pub(super) fn settings(&self, size_limit: usize) -> Result<impl PartialEq, Error> {
+        let Self { name: _, input: _, timing: _, zone: _, workflow, missed, grace, overlap, placement, deadline } =
+            self;
+        let (timing, input) = self.check(size_limit)?;
+        // Two equal maps may list their entries in different orders.
+        let input = serde_json::from_str::<serde_json::Value>(&input).map_err(|_| input);
+        let placement = (placement.queue(), &placement.limit_key, placement.priority());
+        Ok((timing.zone().to_owned(), timing.text, workflow, input, missed, grace, overlap, placement, deadline))
     }
 }
 

@@ -1,18 +1,23 @@
 //! The operations that the engine carries out itself, such as reading the time or starting a child. They have no body.
 
+use std::sync::Arc;
+
 use uuid::Uuid;
 
 use super::{Done, Supervisor};
 use crate::model::{Content, Outgoing};
-use crate::replay::Task;
-use crate::store::{Publication, Sent};
+use crate::replay::{Outcome, Task};
+use crate::store::{Publication, Sent, Unpublished};
 use crate::worker::Wakeup;
 
 impl Supervisor<'_> {
     /// Does what the task asks, in a way that is safe to repeat, and records the answer.
     pub(super) async fn run_engine_task(&mut self, task: Task) -> Result<(), Done> {
+        // Supervisors are first polled in the order of the workflow's calls, so a value takes its place before any wait.
+        let published =
+            if let Task::Publish { topic, value } = &task { Some(self.publish(topic, value)) } else { None };
         self.begin_work().await?;
-        let (pass, store, key) = (self.pass, self.store(), self.request.key.clone());
+        let (pass, key) = (self.pass, self.request.key.clone());
         let (fence, wakeups) = (&pass.run.fence, &pass.worker.wakeups);
         let mut child = None;
         let json = match task {
@@ -26,21 +31,12 @@ impl Supervisor<'_> {
                 child = Some(new_child);
                 serde_json::Value::from(format!("{}/{key}", fence.run_id)).to_string()
             }
-            Task::Send(outgoing) => {
-                let dedupe_key = Some(Uuid::new_v5(&fence.run_id, key.as_bytes()).to_string());
-                let message = Outgoing { dedupe_key, ..(*outgoing).clone() };
-                let sent = pass.retry("send a signal", || store.send_from(fence, &message)).await?;
-                if matches!(sent, Sent::Lost) {
-                    return Err(pass.mark_lost());
-                }
-                wakeups.broadcast(Wakeup::WOKEN);
-                matches!(sent, Sent::Accepted).to_string()
-            }
-            Task::Publish { topic, value } => {
-                let publication = Publication { topic, value, key, attempt: None, execution: 0, sequence: 0 };
-                pass.retry("publish progress", || store.publish(fence, &publication)).await?;
-                "null".to_owned()
-            }
+            Task::Send(message) => return self.send(&message).await,
+            Task::Publish { .. } => match published.ok_or(Done)?.await {
+                Ok(()) => "null".to_owned(),
+                Err(Unpublished::Lost) => return Err(pass.mark_lost()),
+                Err(Unpublished::Stalled(stall)) => return Err(self.stall(stall)),
+            },
         };
         let starts_child = child.is_some();
         let recorded = self.record(Content::Output(json.into()), child).await;
@@ -48,5 +44,28 @@ impl Supervisor<'_> {
             wakeups.broadcast(Wakeup::DUE);
         }
         recorded
+    }
+
+    fn publish(&self, topic: &'static str, value: &Arc<str>) -> impl Future<Output = Result<(), Unpublished>> + use<> {
+        let (key, value) = (self.request.key.clone(), value.clone());
+        self.pass.run.publisher.publish(Publication { topic, value, key, attempt: None, execution: 0, sequence: 0 })
+    }
+
+    /// A signal commits together with its checkpoint, so its receiver need not remember it in order to get it only once.
+    async fn send(&self, message: &Outgoing) -> Result<(), Done> {
+        let (pass, request, step) = (self.pass, &self.request, self.step_write());
+        let number = pass.run.replay.assign_number(request.op);
+        let send = || self.store().send_from(&step, number, request.fingerprint, message);
+        let sent = pass.retry("send a signal", send).await?;
+        pass.worker.wakeups.broadcast(Wakeup::WOKEN);
+        match sent {
+            Some(Sent::Lost) => Err(pass.mark_lost()),
+            Some(sent) => {
+                let content = Content::Output(matches!(sent, Sent::Accepted).to_string().into());
+                pass.run.resolve(request, Outcome { number, content, message: None });
+                Ok(())
+            }
+            None => self.adopt_if_recorded(number).await,
+        }
     }
 }
