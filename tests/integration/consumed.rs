@@ -92,13 +92,14 @@ async fn a_send_whose_reply_is_lost_is_not_repeated_after_the_receiver_has_conti
 
 #[tokio::test]
 async fn a_workflow_that_crashes_as_it_sends_does_not_send_again_however_late_it_goes_on() {
-    let world = World::new().await;
+    // Under a strict isolation the commit is a request of its own, which the held reply would keep from being sent.
+    let world = World::plain().await;
     let client = world.client().await;
     world.go_to("00:00").await;
     let (_receiver, link) = (world.lasting_worker::<sum>().await, Proxy::to(world.url()).await);
     let first = world.engine_on(link.pool()).register::<tell>().launch().await.unwrap();
     let run = sum::start(&client, "r", 0).await.unwrap();
-    let _trap = link.hold_reply_to("number");
+    let _trap = link.hold_reply_to("@signal:number");
     let sender = tell::start(&client, "sender", 1).await.unwrap();
     until_total(&world, 1).await;
     first.shutdown().await;

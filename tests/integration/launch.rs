@@ -64,7 +64,7 @@ async fn two_declarations_under_one_name_are_refused_unless_they_are_the_same() 
 
     let each_kind = |builder: Builder| builder.declare(Queue::new("x")).declare(limit(1)).declare(daily("a"));
     let spelled_out = daily("a").cron("0 2 * *  MON").zone("UTC").queue("default").priority(0);
-    each_kind(each_kind(world.engine())).declare(spelled_out).launch().await.unwrap();
+    let _engine = each_kind(each_kind(world.engine())).declare(spelled_out).launch().await.unwrap();
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use futures_util::{FutureExt, TryStreamExt};
 use support::proxy::Proxy;
 use support::{Outside, World, soon};
 
-const COUNT: Topic<u32> = Topic::new("count");
+const COUNT: Topic<u32> = Topic::new("so_far");
 
 /// Each value that the run publishes, with whether it restarts.
 async fn published<W: Workflow>(run: &Handle<W>) -> Vec<(u32, bool)> {
@@ -63,7 +63,7 @@ async fn a_steps_futures_publish_in_order_and_only_its_next_attempt_restarts() {
     let (world, mut expected) = (World::new().await, [counting_to(100), counting_to(100)].concat());
     let link = Proxy::to(world.url()).await;
     let engine = world.engine_on(link.pool()).register::<bursts>().launch().await.unwrap();
-    link.lose_reply_to("count");
+    link.lose_reply_to("so_far");
     expected[100].1 = true;
     assert_eq!(published(&bursts::start(&engine, "r").await.unwrap()).await, expected);
     assert_eq!(link.replies_lost(), 1);
@@ -106,7 +106,7 @@ async fn only_the_first_value_to_arrive_from_a_steps_later_execution_restarts() 
     let steps = ["'step', 1, 7, 1", "'step', 1, 7, 0", "'step', 1, 8, 1", "'step', 1, 8, 0"];
     // A retry of the run changes the `execution` of what the workflow has published itself.
     for write in steps.into_iter().chain(["'@publish:count', NULL, -5, 0", "'@publish:count', NULL, 0, 0"]) {
-        world.sql(&format!("SELECT durable.publish('r', token, 'count', '0', {write}) FROM durable.runs")).await;
+        world.sql(&format!("SELECT durable.publish('r', token, 'so_far', '0', {write}) FROM durable.runs")).await;
     }
     world.open("hold").await;
     let restarts: Vec<bool> = published(&run).await.into_iter().map(|(_, restarts)| restarts).collect();

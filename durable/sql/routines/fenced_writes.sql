@@ -36,11 +36,9 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 SET lock_timeout = '50ms' AS $$
 DECLARE
     history uuid;
-    named   jsonb;
 BEGIN
     SELECT run_id INTO history FROM durable.runs WHERE id = held_id AND token = held_token FOR KEY SHARE;
     IF FOUND THEN
-        named := to_jsonb(history);
-        UPDATE durable.messages SET rejection = why, error = named WHERE workflow_id = held_id AND id = message;
+        UPDATE durable.messages SET rejection = why, error = to_jsonb(history) WHERE workflow_id = held_id AND id = message;
     END IF;
 END $$;
