@@ -70,6 +70,8 @@ BEGIN
     CASE act.action
     WHEN 'resume' THEN
         PERFORM durable.resume_run(run.id, run.name, NULL, NULL);
+        PERFORM FROM durable.results WHERE workflow_id = run.id AND run_id = run.run_id AND error->>'kind' = 'superseded';
+        PERFORM durable.refuse('a later start has superseded it: resume that one') WHERE FOUND;
     WHEN 'retry' THEN
         listed := durable.retry_with(run, NULL, NULL);
     WHEN 'supply' THEN

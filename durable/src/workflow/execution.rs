@@ -119,9 +119,9 @@ impl<'s, T> Execution<'s, T> {
 
     /// The value of an `#[attempt]` parameter.
     pub fn attempt(&self) -> Attempt {
-        let Step { run, key, shielded, .. } = self.runner.step;
+        let Step { run, key, seen, shielded, .. } = self.runner.step;
         let cancelled = if *shielded { Default::default() } else { run.replay.cancellation() };
-        Attempt::new(run, key.clone(), self.runner.attempt, cancelled)
+        Attempt::new(run, key.clone(), *seen, self.runner.attempt, cancelled)
     }
 
     /// The value of a `#[state]` parameter. If there is none, the run stalls.

@@ -113,5 +113,5 @@ interface Settings {
 // What the scripts share.
 
 type Content = Node | string | number | null | undefined | false | Content[];
-type Params = Record<string, string | number | null | undefined>;
+type Params = Record<string, string | number | boolean | null | undefined>;
 type Page = (params: URLSearchParams, settings: Settings) => Promise<{ title: string; content: Content }>;
