@@ -36,9 +36,12 @@ BEGIN
             redone := redone || durable.with_dependents(history, durable.open_failures(history, redone, target.key));
         END IF;
     END IF;
-    -- A fork from a child's result starts that child anew. A wait that is redone, or was left open, gets a new deadline, unless the run
-    -- is still in that wait.
-    RETURN redone || replace(target.key, '@result:', '@child:') || ARRAY(
+    -- A fork from the result of a child that completed starts that child anew.
+    IF target.number IS NOT NULL AND target.error IS NULL THEN
+        redone := redone || replace(target.key, '@result:', '@child:');
+    END IF;
+    -- A wait that is redone, or was left open, gets a new deadline, unless the run is still in that wait.
+    RETURN redone || ARRAY(
         SELECT key FROM durable.deadlines(history) WHERE end_key IN (SELECT unnest(redone))
         UNION ALL
         SELECT key FROM durable.deadlines(history) WHERE end_key IS NULL AND (run.finished_at IS NOT NULL OR deadline <= durable.micros(durable.now())));
@@ -53,10 +56,11 @@ DECLARE
 BEGIN
     SELECT * INTO target FROM unnest(history) WHERE key = from_key AND key <> '@fork';
     IF NOT FOUND THEN
-        SELECT from_key, coalesce(max(number), 0) INTO target.key, target.seen FROM unnest(history);
-        IF from_key ~ '@result:[^/]*$' AND EXISTS (SELECT FROM unnest(history) WHERE key = replace(from_key, '@result:', '@child:')) THEN
+        SELECT from_key, number INTO target.key, target.seen FROM unnest(history) WHERE key = replace(from_key, '@result:', '@child:') AND key <> from_key;
+        IF FOUND THEN
             RETURN target;
         END IF;
+        SELECT from_key, coalesce(max(number), 0) INTO target.key, target.seen FROM unnest(history);
         PERFORM FROM durable.failed_attempts WHERE workflow_id = run.id AND run_id = run.run_id AND key = from_key LIMIT 1;
         PERFORM durable.refuse(format('it has no step with the key %s', to_json(from_key))) WHERE NOT FOUND;
     END IF;
@@ -170,9 +174,10 @@ BEGIN
 
     -- This locks the children, so none can end between here and the copying of their results.
     PERFORM durable.await_children(run.id);
-    SELECT * INTO children FROM durable.mend_children(run, fork, history, redone, true);
+    SELECT * INTO children FROM durable.mend_children(run, fork, history, redone, true, from_key);
     redone := redone || children.anew;
-    UPDATE durable.runs SET holds_children = true WHERE id = fork_id AND children.holds;
+    -- A claim looks for held children only if the run has started.
+    UPDATE durable.runs SET holds_children = true, started_at = created_at WHERE id = fork_id AND children.holds;
     PERFORM durable.copy_history(run, fork, history, redone), durable.copy_messages(run, fork, history, redone, from_key, children.outdated);
     -- A second fork is there to do things again, and must not share keys with the first.
     IF run.status <> 'completed' AND durable.forked_as(run.id) IS NULL THEN
@@ -193,7 +198,7 @@ BEGIN
     PERFORM FROM durable.runs WHERE id = run.parent_id AND origin = run.parent_origin AND finished_at IS NULL;
     PERFORM durable.refuse(format(
         'its parent %s would not get the result of a fork: fork the parent from %s, or terminate this run first',
-        to_json(run.parent_id), to_json(replace(substr(run.id, 38), '@child:', '@result:'))))
+        to_json(run.parent_id), to_json(substr(run.id, 38))))
     WHERE FOUND AND run.tie <> 'detached';
     SELECT key INTO saved FROM durable.unrecorded u WHERE workflow_id = run.id AND run_id = run.run_id AND is_last LIMIT 1;
     IF FOUND THEN

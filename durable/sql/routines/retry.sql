@@ -108,7 +108,7 @@ BEGIN
         INSERT INTO durable.checkpoints (workflow_id, run_id, key, output, recorded_at) VALUES (run.id, run.run_id, supplied_key, value, moment);
     END IF;
 
-    SELECT * INTO children FROM durable.mend_children(run, run, history, array_remove(redone, supplied_key), for_fork);
+    SELECT * INTO children FROM durable.mend_children(run, run, history, array_remove(redone, supplied_key), for_fork, NULL);
     -- A child that was retried on its own has sent a message for each time that it ended. A deadline that has passed would only end the
     -- run again.
     FOR message IN SELECT id FROM durable.unread_failures(run) WHERE name IN (SELECT unnest(children.outdated)) LOOP

@@ -66,6 +66,7 @@ const ROUTINES: &[&str] = files!("routines":
     takeover,
     dependencies,
     mending,
+    mending_children,
     retry,
     fork,
     actions,

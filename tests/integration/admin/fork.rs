@@ -123,7 +123,7 @@ async fn a_forked_run_is_not_done_again_by_accident() {
     assert_has!(
         refusal(&engine, first.id(), Action::retry()).await,
         "cannot be retried",
-        "Fork from \"@result:errand\""
+        "fork the run from \"@result:errand\""
     );
     assert_eq!(world.count("durable.workflows WHERE status = 'failed'").await, 3);
 }

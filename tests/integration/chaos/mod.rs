@@ -57,15 +57,15 @@ async fn chaos(transfers: usize, rounds: usize) {
                 }
             }
         };
-        let troubles = async {
-            tokio::join!(faults, bank.load(transfers, time, &mut load));
-            fleet.until_quiet().await;
-        };
-        let ((), actions) = tokio::join!(troubles, families.buffer_unordered(16).collect::<Vec<usize>>());
+        tokio::join!(faults, bank.load(transfers, time, &mut load));
         fleet.until_quiet().await;
+    };
+    let operated = async {
+        let ((), actions) = tokio::join!(troubled, families.buffer_unordered(16).collect::<Vec<usize>>());
         actions.into_iter().sum::<usize>()
     };
-    let (actions, resumed) = bank.with_operator(troubled).await;
+    let (actions, resumed) = bank.with_operator(operated).await;
+    fleet.until_quiet().await;
 
     let world = &bank.world;
     assert_eq!(bank::breaches(world).await, [""; 0]);

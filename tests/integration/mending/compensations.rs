@@ -57,9 +57,9 @@ async fn a_fork_is_refused_until_it_goes_back_to_what_the_compensations_undid() 
         world.sql("TRUNCATE effects; INSERT INTO gates VALUES ('broken z')").await;
         failure(&saga::start(&engine, plan, plan.to_owned()).await.unwrap()).await;
         world.open("broken z").await;
-        assert_has!(refusal(&engine, plan, Action::retry()).await, format!("fork it from {first:?}"));
+        assert_has!(refusal(&engine, plan, Action::retry()).await, &format!("fork it from {first:?}"));
         for key in too_late {
-            assert_has!(refusal(&engine, plan, Action::fork(*key)).await, format!("probably from {first:?} on"));
+            assert_has!(refusal(&engine, plan, Action::fork(*key)).await, &format!("probably from {first:?} on"));
         }
         let outcome = act(&engine, plan, Action::fork(first)).await;
         assert!(outcome.compensations.iter().all(|it| it.key.contains("@undo:")) && !outcome.compensations.is_empty());

@@ -43,7 +43,7 @@ async fn a_fork_stops_the_run_and_takes_over_its_child_its_timer_its_key_and_its
     world.until_any("durable.steps WHERE key = 'e/@sleep:limit'").await;
     let child = world.texts("SELECT id FROM durable.workflows WHERE parent_id = 'r'").await.remove(0);
     world.until_any("durable.steps WHERE key = 'pay'").await;
-    assert_has!(refusal(&engine, &child, Action::fork("pay")).await, "fork the parent from \"c/@result:helper\"");
+    assert_has!(refusal(&engine, &child, Action::fork("pay")).await, "fork the parent from \"c/@child:helper\"");
 
     assert_eq!(listed(&act(&engine, "r", Action::fork("a/pay")).await), "a/pay!");
     assert_eq!(world.count("durable.workflows WHERE id = 'r' AND status = 'cancelled'").await, 1);
