@@ -42,9 +42,9 @@ impl<W: Workflow> Handle<W> {
         SendSignal(self.pending_message(signal.name, payload.map(Some)))
     }
 
-    /// Asks the run to stop. Its current waits, or else its next operation, fail with
+    /// Asks the run to stop. In each branch that is open, the current wait or else the next operation fails with
     /// [`FailureKind::Cancelled`](crate::FailureKind::Cancelled), once. Steps under way finish, later ones run
-    /// as usual, and its children are cancelled too.
+    /// as usual, and its attached children are cancelled too. A run that has not begun ends without running.
     pub fn cancel(&self) -> Stop<W> {
         Stop(self.pending_message(CANCEL, Ok(None)))
     }
