@@ -98,7 +98,7 @@ pub enum Act {
         override_usage = "durable supply [OPTIONS] <ID> <KEY> <JSON>\n       durable supply [OPTIONS] <FILTER> <KEY> <JSON>"
     )]
     Supply(WithValue),
-    /// Start a new run that repeats a step and those that depend on it. An unfinished run is terminated
+    /// Replace a run with a new one that repeats a step and those that depend on it
     Fork {
         /// The key of the first step to run again
         #[arg(long, value_name = "KEY")]
