@@ -46,6 +46,7 @@
 //! | call another service, at least once | [`#[step]`](macro@step), [`Attempt`] |
 //! | write to the database, exactly once | [`#[tx_step]`](macro@tx_step) |
 //! | wait | [`Ctx::sleep`], [`Ctx::receive`], [`Signal`] |
+//! | answer a caller, or wait for a link or a webhook | [`Request`], [`Ctx::accept`], [`Ctx::callback`] |
 //! | do many things at once | [`Ctx::branch`], [`Ctx::fan_out`], [`StartChild`] |
 //! | undo | [`Ctx::compensate`], [`Handle::cancel`] |
 //! | report progress | [`Topic`], [`Handle::follow`] |
@@ -95,14 +96,17 @@ mod workflow;
 
 pub use durable_postgres_macros::RoundTrip;
 pub use engine::{
-    Builder, Engine, Handle, History, QueueHandle, ScheduleHandle, SendSignal, Start, StartAll, Stop, Update,
+    Builder, Complete, Engine, Handle, History, QueueHandle, ScheduleHandle, SendRequest, SendSignal, Start, StartAll,
+    Stop, Update,
 };
 #[doc(hidden)]
 pub use macros::private as __private;
 pub use macros::{step, tx_step, workflow};
 pub use model::declare::{Declaration, Missed, Overlap, Queue, Rate, RateLimit, Schedule};
 pub use model::id::WorkflowId;
-pub use model::{Error, Failure, FailureError, FailureKind, Health, Retention, Signal, Status, Topic, TypedFailure};
+pub use model::{
+    Error, Failure, FailureError, FailureKind, Health, Request, Retention, Signal, Status, Topic, TypedFailure,
+};
 pub use round_trip::{Refusal, RoundTrip, Unchecked, Verbatim, check_round_trip};
 pub use store::migration_sql;
-pub use workflow::{Attempt, Child, Ctx, Receive, StartChild, Workflow};
+pub use workflow::{Accept, Attempt, Callback, CallbackResult, Child, Ctx, Receive, Reply, StartChild, Workflow};

@@ -9,7 +9,8 @@ use durable::{Engine, Error};
 use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
 
-use crate::orders::{APPROVAL, Order, fulfil};
+use crate::cart::{ADD, Line, cart};
+use crate::orders::{Order, fulfil};
 use crate::problem::Problem;
 
 #[derive(Clone)]
@@ -41,11 +42,23 @@ pub struct OrderStatus {
 
 pub fn routes(pool: PgPool, engine: Engine) -> Router {
     Router::new()
+        .route("/carts/{cart}/lines/{line}", routing::post(add))
+        .route("/mails/{order}", routing::get(read_mail))
+        .route("/approvals/{token}", routing::post(decide))
         .route("/orders", routing::post(place))
         .route("/orders/{id}", routing::get(show))
-        .route("/orders/{id}/approval", routing::post(decide))
         .route("/orders/{id}/cancellation", routing::post(cancel))
         .with_state(Shop { pool, engine })
+}
+
+/// Answers with the cart's total. The client names each line, so that it can repeat a request whose answer it never got.
+async fn add(
+    State(shop): State<Shop>,
+    Path((id, name)): Path<(String, String)>,
+    Json(line): Json<Line>,
+) -> Result<Json<i64>, Problem> {
+    let cart = cart::start(&shop.engine, format!("cart-{id}")).await?;
+    Ok(Json(cart.request(ADD, line).dedupe_key(name).await?))
 }
 
 /// The order and its run commit together, so no crash can leave one without the other.
@@ -88,12 +101,20 @@ async fn show(State(shop): State<Shop>, Path(id): Path<String>) -> Result<Json<O
     Ok(Json(OrderStatus { status, reason }))
 }
 
+/// Shows the link that the approver was sent. A real shop would have no such route.
+async fn read_mail(State(shop): State<Shop>, Path(order): Path<String>) -> Result<String, Problem> {
+    let link = sqlx::query_scalar("SELECT link FROM mails WHERE order_id = $1").bind(order).fetch_optional(&shop.pool);
+    link.await?.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, "there is no mail for that order"))
+}
+
 async fn decide(
     State(shop): State<Shop>,
-    Path(id): Path<String>,
+    Path(token): Path<String>,
     Json(decision): Json<Decision>,
 ) -> Result<StatusCode, Problem> {
-    fulfil::handle(&shop.engine, id).signal(APPROVAL, decision.approved).await?;
+    if !shop.engine.complete(token, decision.approved).await? {
+        return Err(Problem::new(StatusCode::CONFLICT, "this link has been used"));
+    }
     Ok(StatusCode::ACCEPTED)
 }
 

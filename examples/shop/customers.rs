@@ -1,4 +1,4 @@
-//! Five orders over HTTP, each with a different outcome.
+//! A cart and five orders over HTTP, each with a different outcome.
 
 use std::time::Duration;
 
@@ -10,33 +10,45 @@ use crate::api::OrderStatus;
 use crate::loopback;
 
 pub async fn visit(url: &str) -> anyhow::Result<()> {
-    let shop = Client { http: loopback::client()?, url: format!("{url}/orders") };
+    let shop = Client { http: loopback::client()?, url: url.to_owned() };
     let teapots = |id, units| json!({ "id": id, "sku": "teapot", "units": units });
 
-    // Sent twice, as by a client that lost the first answer. The approval may come early, and is kept.
-    shop.post("", teapots("approved", 2), StatusCode::ACCEPTED).await?;
-    shop.post("", teapots("approved", 2), StatusCode::ACCEPTED).await?;
-    shop.post("", teapots("approved", 3), StatusCode::CONFLICT).await?;
-    shop.post("/approved/approval", json!({ "approved": true }), StatusCode::ACCEPTED).await?;
-    shop.wait_for("approved", "shipped", None).await?;
-    shop.post("/approved/cancellation", json!({}), StatusCode::CONFLICT).await?;
+    // The second line is sent twice, as by a client that lost the first answer, and counts once.
+    for (line, total) in [(1, "4200"), (2, "8400"), (2, "8400")] {
+        let answer = shop
+            .post(&format!("/carts/ann/lines/{line}"), json!({ "sku": "teapot", "units": 1 }), StatusCode::OK)
+            .await?;
+        ensure!(answer == total, "expected a total of {total}");
+    }
+    shop.post("/carts/ann/lines/3", json!({ "sku": "kettle", "units": 1 }), StatusCode::UNPROCESSABLE_ENTITY).await?;
 
-    shop.post("", teapots("rejected", 1), StatusCode::ACCEPTED).await?;
+    // An order can be sent twice too.
+    shop.post("/orders", teapots("approved", 2), StatusCode::ACCEPTED).await?;
+    shop.post("/orders", teapots("approved", 2), StatusCode::ACCEPTED).await?;
+    shop.post("/orders", teapots("approved", 3), StatusCode::CONFLICT).await?;
+    let link = shop.link_for("approved").await?;
+    shop.post(&format!("{link}0"), json!({ "approved": false }), StatusCode::NOT_FOUND).await?;
+    shop.post(&link, json!({ "approved": true }), StatusCode::ACCEPTED).await?;
+    shop.post(&link, json!({ "approved": false }), StatusCode::CONFLICT).await?;
+    shop.wait_for("approved", "shipped", None).await?;
+    shop.post("/orders/approved/cancellation", json!({}), StatusCode::CONFLICT).await?;
+
+    shop.post("/orders", teapots("rejected", 1), StatusCode::ACCEPTED).await?;
     shop.wait_for("rejected", "awaiting approval", None).await?;
-    shop.post("/rejected/approval", json!({ "approved": false }), StatusCode::ACCEPTED).await?;
+    shop.post(&shop.link_for("rejected").await?, json!({ "approved": false }), StatusCode::ACCEPTED).await?;
     shop.wait_for("rejected", "closed", Some("rejected")).await?;
 
     let hurried = json!({ "id": "ignored", "sku": "teapot", "units": 3, "approve_within_seconds": 1 });
-    shop.post("", hurried, StatusCode::ACCEPTED).await?;
+    shop.post("/orders", hurried, StatusCode::ACCEPTED).await?;
     shop.wait_for("ignored", "closed", Some("not approved in time")).await?;
-    shop.post("/ignored/approval", json!({ "approved": true }), StatusCode::CONFLICT).await?;
+    shop.post(&shop.link_for("ignored").await?, json!({ "approved": true }), StatusCode::GONE).await?;
 
-    shop.post("", teapots("too-many", 9), StatusCode::ACCEPTED).await?;
+    shop.post("/orders", teapots("too-many", 9), StatusCode::ACCEPTED).await?;
     shop.wait_for("too-many", "closed", Some("out of stock")).await?;
 
-    shop.post("", teapots("cancelled", 4), StatusCode::ACCEPTED).await?;
+    shop.post("/orders", teapots("cancelled", 4), StatusCode::ACCEPTED).await?;
     shop.wait_for("cancelled", "awaiting approval", None).await?;
-    shop.post("/cancelled/cancellation", json!({}), StatusCode::ACCEPTED).await?;
+    shop.post("/orders/cancelled/cancellation", json!({}), StatusCode::ACCEPTED).await?;
     shop.wait_for("cancelled", "closed", Some("the run was cancelled")).await
 }
 
@@ -46,18 +58,34 @@ struct Client {
 }
 
 impl Client {
-    async fn post(&self, path: &str, body: Value, expected: StatusCode) -> anyhow::Result<()> {
+    async fn post(&self, path: &str, body: Value, expected: StatusCode) -> anyhow::Result<String> {
         let response = self.http.post(format!("{}{path}", self.url)).json(&body).send().await?;
-        let status = response.status();
-        println!("POST /orders{path} {body} -> {status}");
-        ensure!(status == expected, "expected {expected}, and got: {}", response.text().await?);
-        Ok(())
+        let (status, answer) = (response.status(), response.text().await?);
+        println!("POST {path} {body} -> {status} {}", answer.trim_end());
+        ensure!(status == expected, "expected {expected}");
+        Ok(answer)
+    }
+
+    /// Waits for the mail about this order, and returns the link in it.
+    async fn link_for(&self, order: &str) -> anyhow::Result<String> {
+        let poll = async {
+            loop {
+                let response = self.http.get(format!("{}/mails/{order}", self.url)).send().await?;
+                if response.status() != StatusCode::NOT_FOUND {
+                    return anyhow::Ok(response.error_for_status()?.text().await?);
+                }
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), poll)
+            .await
+            .with_context(|| format!("no mail came for {order:?}"))?
     }
 
     async fn wait_for(&self, id: &str, status: &str, reason: Option<&str>) -> anyhow::Result<()> {
         let poll = async {
             loop {
-                let response = self.http.get(format!("{}/{id}", self.url)).send().await?;
+                let response = self.http.get(format!("{}/orders/{id}", self.url)).send().await?;
                 let order: OrderStatus = response.error_for_status()?.json().await?;
                 if order.status == status {
                     return anyhow::Ok(order);

@@ -1,9 +1,11 @@
 //! A web shop whose failed orders are refunded and restocked: `cargo run --example shop`.
 //!
-//! The workflow is in `orders.rs`, and the handlers are in `api.rs`. This file sends in some customers, and checks the
+//! The workflows are in `orders.rs` and `cart.rs`, and the handlers are in `api.rs`. This file sends in some customers, and checks the
 //! books afterwards. To be the customer yourself: `cargo run --example shop -- --serve`.
 
 mod api;
+mod approval;
+mod cart;
 mod customers;
 #[path = "../common/loopback.rs"]
 mod loopback;
@@ -19,6 +21,7 @@ use sqlx::{Executor, PgPool};
 const TABLES: &str = "
     CREATE TABLE stock (sku text PRIMARY KEY, units integer NOT NULL, cents integer NOT NULL);
     CREATE TABLE orders (id text PRIMARY KEY, sku text REFERENCES stock, units integer, status text DEFAULT 'placed');
+    CREATE TABLE mails (order_id text PRIMARY KEY, link text NOT NULL);
     INSERT INTO stock VALUES ('teapot', 10, 4200)";
 
 #[derive(Parser)]
@@ -36,7 +39,12 @@ async fn main() -> anyhow::Result<()> {
     let pool = db.pool().await?;
     pool.execute(TABLES).await?;
     let gateway = payments::serve(pool.clone()).await?;
-    let engine = Engine::builder(pool.clone()).register::<orders::fulfil>().state(gateway).launch().await?;
+    let engine = Engine::builder(pool.clone())
+        .register::<orders::fulfil>()
+        .register::<cart::cart>()
+        .state(gateway)
+        .launch()
+        .await?;
     let url = loopback::serve(api::routes(pool.clone(), engine.clone())).await?;
 
     let visited = if serve { serve_until_interrupted(&url).await } else { customers::visit(&url).await };
@@ -59,9 +67,10 @@ async fn main() -> anyhow::Result<()> {
 async fn serve_until_interrupted(url: &str) -> anyhow::Result<()> {
     println!(
         r#"The shop has 10 teapots, and is open until Ctrl-C. Try:
+    curl -i {url}/carts/mine/lines/1 --json '{{"sku": "teapot", "units": 2}}'
     curl -i {url}/orders --json '{{"id": "first", "sku": "teapot", "units": 2, "approve_within_seconds": 60}}'
     curl -i {url}/orders/first
-    curl -i {url}/orders/first/approval --json '{{"approved": true}}'
+    curl -i {url}$(curl -s {url}/mails/first) --json '{{"approved": true}}'
     curl -i {url}/orders/first/cancellation -X POST"#
     );
     Ok(tokio::signal::ctrl_c().await?)

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use durable::{Attempt, Ctx, Failure, RoundTrip, Signal, step, tx_step, workflow};
+use durable::{Attempt, Ctx, Failure, RoundTrip, step, tx_step, workflow};
 use serde::{Deserialize, Serialize};
 use sqlx::PgTransaction;
 
+use crate::approval::await_approval;
 use crate::payments::Gateway;
-
-pub const APPROVAL: Signal<bool> = Signal::new("approval");
 
 #[derive(Clone, Serialize, Deserialize, RoundTrip)]
 pub struct Order {
@@ -34,11 +33,8 @@ pub async fn fulfil(cx: &mut Ctx<'_>, order: Order, approve_within: Duration) ->
     charge(cx, &order).await?;
 
     set_status(cx, &order.id, "awaiting approval").await?;
-    match cx.receive(APPROVAL).timeout(approve_within).await? {
-        Some(true) => set_status(cx, &order.id, "shipped").await,
-        Some(false) => Err(Failure::permanent("rejected")),
-        None => Err(Failure::permanent("not approved in time")),
-    }
+    await_approval(cx, &order.id, approve_within).await?;
+    set_status(cx, &order.id, "shipped").await
 }
 
 #[tx_step]

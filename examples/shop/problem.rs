@@ -20,7 +20,9 @@ impl Problem {
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let status = match error {
-            Error::NotFound { .. } => StatusCode::NOT_FOUND,
+            Error::Failed(refusal) => return Self::new(StatusCode::UNPROCESSABLE_ENTITY, refusal),
+            Error::NotFound { .. } | Error::UnknownToken => StatusCode::NOT_FOUND,
+            Error::LateToken => StatusCode::GONE,
             Error::Conflict { .. } | Error::Finished { .. } => StatusCode::CONFLICT,
             Error::InvalidArgument { .. } | Error::InvalidValue { .. } => StatusCode::UNPROCESSABLE_ENTITY,
             _ => return Self::internal(error),

@@ -149,7 +149,8 @@ async fn a_count_that_a_migration_has_left_too_high_is_corrected() {
 async fn a_large_limit_is_kept_exactly_as_runs_finish_are_terminated_and_leave_children_behind() {
     #[workflow]
     async fn leaver(cx: &mut Ctx<'_>) -> Result<(), Failure> {
-        stubborn::child(cx).start().await.map(drop)
+        let _child = stubborn::child(cx).start().await?;
+        cx.receive(GO).await
     }
     #[workflow]
     async fn stubborn(cx: &mut Ctx<'_>) -> Result<(), Failure> {
@@ -160,7 +161,10 @@ async fn a_large_limit_is_kept_exactly_as_runs_finish_are_terminated_and_leave_c
     let world = World::plain().await;
     let builder = world.engine().register::<chain>().register::<leaver>().register::<stubborn>();
     let engine = builder.declare(Queue::new("a").concurrency(50).keep_slots()).launch().await.unwrap();
-    soon(leaver::start(&engine, "leaver").queue("a").await.unwrap().result()).await.unwrap();
+    let leaver = leaver::start(&engine, "leaver").queue("a").await.unwrap();
+    world.until_any("durable.workflows WHERE name = 'stubborn' AND status = 'waiting'").await;
+    leaver.signal(GO, ()).await.unwrap();
+    soon(leaver.result()).await.unwrap();
     let starts = (0..60).map(|n| chain::start(&engine, format!("r{n:02}"), "wait".into()).queue("a").limit_key(n % 2));
     let runs = engine.start_all(starts).await.unwrap();
     let until_begun = async |begun: i64| {

@@ -2,6 +2,7 @@
 
 mod admin;
 mod bulk;
+mod callbacks;
 mod cancellation;
 mod chaos;
 mod children;
@@ -44,6 +45,7 @@ mod random_programs;
 mod rates;
 mod recovery;
 mod releases;
+mod requests;
 mod retention;
 mod retries;
 mod retry;

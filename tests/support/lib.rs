@@ -13,6 +13,7 @@ pub mod process;
 pub mod proxy;
 pub mod script;
 mod seed;
+pub mod shop;
 mod states;
 pub mod worker;
 mod world;

@@ -56,6 +56,7 @@ CREATE OR REPLACE FUNCTION durable.why_not(action text, run durable.runs) RETURN
     WHEN action = 'retry' THEN 'it is ' || run.status || ', and has not failed'
     WHEN action = 'resume' AND run.status = 'failed' THEN 'it has failed: retry it'
     WHEN run.finished_at IS NOT NULL THEN 'it has finished as ' || run.status
+    WHEN action = 'request' AND run.status = 'stalled' THEN 'it is stalled, and could not answer: resume it first'
     WHEN action = 'resume' AND run.token IS NOT NULL THEN 'a worker holds it'
 END;
 
@@ -92,6 +93,8 @@ BEGIN
         PERFORM durable.note_intervention((act.related_id, act.id, 'start', act.subject, run.id, act.operator, act.reason, NULL));
     WHEN 'signal' THEN
         PERFORM durable.post(run.id, run.origin, act.subject, value, NULL, NULL);
+    WHEN 'request' THEN
+        PERFORM durable.post(run.id, run.origin, act.subject || ' (request)', value, NULL, '@auto:' || act.id);
     WHEN 'cancel' THEN
         PERFORM FROM durable.messages WHERE workflow_id = run.id AND origin = run.origin AND name = '@cancel' AND takers > 0;
         PERFORM durable.refuse('it has had a cancellation, and gets no second one: let it end, or terminate it') WHERE FOUND;
@@ -194,4 +197,20 @@ BEGIN
     IF is_new THEN
         PERFORM durable.note_intervention((run.id, run.run_id, 'start', NULL, NULL, by_whom, why, NULL));
     END IF;
+END $$;
+
+-- Completes a callback, and records on its run which operator did. Returns what send_completion does.
+CREATE OR REPLACE FUNCTION durable.complete_by_hand(given text, payload jsonb, failure jsonb, by_whom text, why text) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '50ms' AS $$
+DECLARE
+    done record;
+BEGIN
+    SELECT * INTO done FROM durable.send_completion(given, payload, failure);
+    IF done.sent = 'sent' THEN
+        PERFORM durable.note_intervention((done.to_id, gen_random_uuid(), 'complete', key, NULL, by_whom, why, NULL))
+        FROM durable.callbacks WHERE token = given;
+    END IF;
+    RETURN done.sent;
 END $$;

@@ -39,6 +39,9 @@ DECLARE
 BEGIN
     SELECT run_id INTO history FROM durable.runs WHERE id = held_id AND token = held_token FOR KEY SHARE;
     IF FOUND THEN
-        UPDATE durable.messages SET rejection = why, error = to_jsonb(history) WHERE workflow_id = held_id AND id = message;
+        -- A callback can then be completed again.
+        UPDATE durable.messages
+        SET rejection = why, error = to_jsonb(history), dedupe_key = CASE WHEN NOT starts_with(name, '@callback:') THEN dedupe_key END
+        WHERE workflow_id = held_id AND id = message;
     END IF;
 END $$;

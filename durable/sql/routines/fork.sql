@@ -71,7 +71,7 @@ BEGIN
     RETURN target;
 END $$;
 
--- Copies the checkpoints that a fork keeps, and the progress that they published.
+-- Copies the checkpoints that a fork keeps, and the progress that they published. Their callbacks become the fork's.
 CREATE OR REPLACE FUNCTION durable.copy_history(run durable.runs, fork durable.runs, history durable.checkpoints[], redone text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -88,6 +88,9 @@ BEGIN
             (workflow_id, run_id, key, number, output, error, refusal, seen, message, build, attempt, started_at, recorded_at)
         VALUES (fork.id, fork.run_id, entry.key, entry.number, entry.output, entry.error, entry.refusal, entry.seen,
                 entry.message, entry.build, entry.attempt, entry.started_at, entry.recorded_at);
+        IF entry.key ~ '(^|/)@callback:[^/]*$' THEN
+            UPDATE durable.callbacks SET workflow_id = fork.id, run_id = fork.run_id, is_dropped = false WHERE token = entry.output #>> '{}';
+        END IF;
     END LOOP;
     -- What the run published before it continued as new is kept too, under a run_id that is no other's.
     FOR published IN SELECT * FROM durable.updates WHERE workflow_id = run.id AND origin = run.origin LOOP
@@ -101,7 +104,7 @@ BEGIN
 END $$;
 
 -- Gives a fork the signals that are unread or that this history received, except the one that the step `from_key` itself received. It
--- also gets the results of the children whose start it keeps, apart from the failures that are `outdated`.
+-- also gets the results of the children and callbacks whose start it keeps, apart from the failures that no longer stand.
 CREATE OR REPLACE FUNCTION durable.copy_messages(
     run durable.runs, fork durable.runs, history durable.checkpoints[], redone text[], from_key text, outdated text[]
 ) RETURNS void LANGUAGE plpgsql AS $$
@@ -110,19 +113,24 @@ DECLARE
     is_taken jsonb := (SELECT jsonb_object_agg(message, is_kept) FROM (
         SELECT message, true AS is_kept FROM durable.pick(history, redone, false)
         UNION ALL SELECT message, false FROM durable.pick(history, redone, true) WHERE key <> from_key) AS m WHERE message IS NOT NULL);
-    children jsonb := (SELECT jsonb_object_agg('@child:' || (output #>> '{}'), true) FROM durable.pick(history, redone, false)
-                       WHERE key ~ '@child:[^/]*$' AND output IS NOT NULL);
+    awaited  jsonb := (SELECT jsonb_object_agg(name, true) FROM (
+        SELECT '@child:' || (output #>> '{}') FROM durable.pick(history, redone, false) WHERE key ~ '@child:[^/]*$' AND output IS NOT NULL
+        UNION ALL SELECT message FROM durable.callbacks WHERE workflow_id = fork.id AND run_id = fork.run_id) AS m (name));
     retried  jsonb := (SELECT jsonb_object_agg(name, true) FROM unnest(outdated) name);
     msg      durable.messages;
 BEGIN
     FOR msg IN SELECT * FROM durable.messages WHERE workflow_id = run.id AND origin = run.origin AND rejection IS NULL LOOP
-        CONTINUE WHEN msg.takers > 0 AND is_taken->(msg.id::text) IS NULL OR starts_with(msg.name, '@') AND children->msg.name IS NULL;
-        CONTINUE WHEN msg.error IS NOT NULL AND retried->msg.name IS NOT NULL;
+        CONTINUE WHEN msg.takers > 0 AND is_taken->(msg.id::text) IS NULL OR starts_with(msg.name, '@') AND awaited->msg.name IS NULL;
         msg.takers := (is_taken->(msg.id::text) = 'true' IS TRUE)::integer;
+        CONTINUE WHEN msg.error IS NOT NULL AND (retried->msg.name IS NOT NULL OR msg.takers = 0 AND starts_with(msg.name, '@callback:'));
+        IF msg.takers = 0 THEN
+            SELECT NULL, NULL, NULL INTO msg.answer, msg.refusal, msg.answered_at;
+        END IF;
         -- An earlier fork with this id may have been deleted, and its copy not yet.
         DELETE FROM durable.messages WHERE workflow_id = fork.id AND id = msg.id;
-        INSERT INTO durable.messages (workflow_id, id, origin, name, payload, error, dedupe_key, sent_at, takers)
-        VALUES (fork.id, msg.id, fork.origin, msg.name, msg.payload, msg.error, msg.dedupe_key, msg.sent_at, msg.takers);
+        INSERT INTO durable.messages (workflow_id, id, origin, name, payload, error, dedupe_key, sent_at, takers, answer, refusal, answered_at)
+        VALUES (fork.id, msg.id, fork.origin, msg.name, msg.payload, msg.error, msg.dedupe_key, msg.sent_at, msg.takers,
+                msg.answer, msg.refusal, msg.answered_at);
     END LOOP;
 END $$;
 
@@ -178,7 +186,8 @@ BEGIN
     redone := redone || children.anew;
     -- A claim looks for held children only if the run has started.
     UPDATE durable.runs SET holds_children = true, started_at = created_at WHERE id = fork_id AND children.holds;
-    PERFORM durable.copy_history(run, fork, history, redone), durable.copy_messages(run, fork, history, redone, from_key, children.outdated);
+    PERFORM durable.copy_history(run, fork, history, redone);
+    PERFORM durable.copy_messages(run, fork, history, redone, from_key, children.outdated);
     -- A second fork is there to do things again, and must not share keys with the first.
     IF run.status <> 'completed' AND durable.forked_as(run.id) IS NULL THEN
         PERFORM durable.inherit_keys(run, fork, history, redone, from_key);

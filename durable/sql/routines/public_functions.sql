@@ -75,3 +75,23 @@ LANGUAGE sql RETURN durable.send(id, NULL, '@cancel', NULL, NULL);
 
 CREATE OR REPLACE FUNCTION durable.terminate_workflow(id text) RETURNS text
 LANGUAGE sql RETURN durable.send(id, NULL, '@terminate', NULL, NULL);
+
+-- Completes the callback with this token. This function and the next return 'sent', 'duplicate', 'late' or 'unknown'.
+CREATE OR REPLACE FUNCTION durable.complete_callback(token text, payload jsonb) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    size bigint := octet_length(payload::text);
+BEGIN
+    IF size > 33554432 THEN
+        RAISE EXCEPTION 'cannot complete the callback: the payload has % bytes, and the limit is 33554432', size
+            USING ERRCODE = 'invalid_parameter_value';
+    END IF;
+    RETURN (durable.send_completion(token, coalesce(payload, 'null'), NULL)).sent;
+END $$;
+
+CREATE OR REPLACE FUNCTION durable.fail_callback(token text, message text) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (durable.send_completion(
+        token, NULL, jsonb_build_object('kind', 'error', 'message', left(coalesce(message, 'the callback failed'), 2048), 'permanent', true))).sent;
+END $$;

@@ -50,7 +50,16 @@ SELECT m.workflow_id, m.name, m.payload, m.dedupe_key, m.sent_at,
        m.rejection
 FROM durable.messages m
 JOIN durable.runs r ON r.id = m.workflow_id AND r.origin = m.origin
-WHERE NOT starts_with(m.name, '@') AND (m.payload IS NULL AND starts_with(m.dedupe_key, '@auto:')) IS NOT TRUE;
+WHERE NOT starts_with(m.name, '@') AND m.name NOT LIKE '% (request)' AND (m.payload IS NULL AND starts_with(m.dedupe_key, '@auto:')) IS NOT TRUE;
+
+CREATE OR REPLACE VIEW durable.requests AS
+SELECT m.workflow_id, left(m.name, -length(' (request)')) AS name, m.payload, m.dedupe_key, m.sent_at,
+       CASE WHEN m.rejection IS NOT NULL THEN 'rejected' WHEN m.answer IS NOT NULL THEN 'answered' WHEN m.refusal IS NOT NULL THEN 'refused'
+            WHEN m.takers > 0 THEN 'accepted' ELSE 'unread' END AS status,
+       m.answer, m.refusal, m.rejection, m.answered_at
+FROM durable.messages m
+JOIN durable.runs r ON r.id = m.workflow_id AND r.origin = m.origin
+WHERE m.name LIKE '% (request)';
 
 CREATE OR REPLACE VIEW durable.progress AS
 SELECT u.workflow_id, u.topic, u.place AS cursor, u.value, u.key, u.attempt, u.sequence, u.restarts, u.published_at

@@ -52,7 +52,7 @@ BEGIN
     FOR message IN
         SELECT id FROM durable.messages
         WHERE workflow_id = of_id AND origin = of_origin AND payload IS NULL AND starts_with(dedupe_key, '@auto:')
-          AND NOT starts_with(name, '@') AND sent_at < before
+          AND NOT starts_with(name, '@') AND sent_at < before AND (answered_at < before) IS NOT FALSE
         ORDER BY sent_at LIMIT most
     LOOP
         DELETE FROM durable.messages WHERE workflow_id = of_id AND id = message;
@@ -74,7 +74,7 @@ DECLARE
     own_child text;
     rejecter  text;
     has_keys  boolean := false;
-    deleted   integer[] := '{0, 0, 0, 0}';
+    deleted   integer[] := '{0, 0, 0, 0, 0}';
 BEGIN
     -- Each row is deleted by its whole key. Given a list of keys, the planner may read all of the run's rows to find them.
     FOR old IN SELECT key, message FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = old_run_id LIMIT most LOOP
@@ -125,6 +125,7 @@ BEGIN
             deleted[4] := deleted[4] + 1;
         END LOOP;
     END IF;
+    deleted[5] := durable.erase_callbacks(of_id, of_origin, old_run_id, most);
     IF most = ANY (deleted) THEN
         PERFORM durable.defer(of_id, of_origin, kind, old_run_id::text);
     END IF;
@@ -160,6 +161,7 @@ BEGIN
     DELETE FROM durable.failed_attempts WHERE workflow_id = ANY (small);
     DELETE FROM durable.messages WHERE workflow_id = ANY (small);
     DELETE FROM durable.updates WHERE workflow_id = ANY (small);
+    DELETE FROM durable.callbacks WHERE workflow_id = ANY (small);
     DELETE FROM durable.faults WHERE workflow_id = ANY (ids);
     DELETE FROM durable.deferred WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM durable.deferred WHERE workflow_id = ANY (ids) AND kind = 'deadline' FOR UPDATE SKIP LOCKED));

@@ -89,6 +89,8 @@ BEGIN
         DELETE FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id AND key = entry.key;
         UPDATE durable.messages SET takers = takers - 1 WHERE workflow_id = run.id AND id = entry.message;
         IF NOT durable.has_effect(entry.key) THEN
+            -- A callback that was completed with a failure can be completed again.
+            DELETE FROM durable.messages WHERE workflow_id = run.id AND id = entry.message AND starts_with(name, '@callback:') AND error IS NOT NULL;
             -- Progress that this key published stays. Its `execution` is changed, so that the key's next update is not taken for a
             -- repeat of it.
             UPDATE durable.updates SET execution = -place WHERE workflow_id = run.id AND run_id = run.run_id AND key = entry.key;
@@ -104,6 +106,8 @@ BEGIN
         entry.build := durable.mark_kept(entry.build);
         UPDATE durable.checkpoints SET build = entry.build WHERE workflow_id = run.id AND run_id = run.run_id AND key = entry.key;
     END LOOP;
+    -- The replay drops again those that it still has no use for.
+    UPDATE durable.callbacks SET is_dropped = false WHERE workflow_id = run.id AND run_id = run.run_id AND is_dropped;
     IF supplied_key IS NOT NULL THEN
         INSERT INTO durable.checkpoints (workflow_id, run_id, key, output, recorded_at) VALUES (run.id, run.run_id, supplied_key, value, moment);
     END IF;

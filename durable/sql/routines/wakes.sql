@@ -7,7 +7,7 @@ CREATE OR REPLACE FUNCTION durable.sleeps_through(run durable.runs, cause text) 
 DECLARE
     waits jsonb := run.awaits::jsonb;
 BEGIN
-    IF waits->0->>'complete_for' IS NULL OR starts_with(cause, '@') AND NOT starts_with(cause, '@child:')
+    IF waits->0->>'complete_for' IS NULL OR starts_with(cause, '@') AND cause !~ '^@(child|callback):'
        OR waits @> jsonb_build_array(jsonb_build_object('message', cause))
     THEN
         RETURN false;

@@ -70,7 +70,7 @@ impl Admin {
     /// safe, and [`Error::InvalidArgument`] for a bad name or bad JSON. In each case nothing has changed.
     pub async fn act(&self, id: impl Into<WorkflowId>, action: &Action, by: &Operator) -> Result<Outcome, Error> {
         let id = &*id.into().0;
-        self.act_on_one(id, action, by, false).await
+        self.act_as(Uuid::now_v7(), id, action, by, false).await
     }
 
     /// Gives what [`act`](Self::act) would, with the steps that would run again, and changes nothing.
@@ -80,13 +80,20 @@ impl Admin {
     /// As for `act`.
     pub async fn dry_run(&self, id: impl Into<WorkflowId>, action: &Action, by: &Operator) -> Result<Outcome, Error> {
         let id = &*id.into().0;
-        self.act_on_one(id, action, by, true).await
+        self.act_as(Uuid::now_v7(), id, action, by, true).await
     }
 
-    async fn act_on_one(&self, id: &str, action: &Action, by: &Operator, is_dry_run: bool) -> Result<Outcome, Error> {
+    pub(super) async fn act_as(
+        &self,
+        action_id: Uuid,
+        id: &str,
+        action: &Action,
+        by: &Operator,
+        is_dry_run: bool,
+    ) -> Result<Outcome, Error> {
         id::check("workflow id", id)?;
         action.check(self.engine.size_limit()).and_then(|()| by.check())?;
-        match self.apply(id, &Filter::new(), action, by, is_dry_run).await? {
+        match self.apply(action_id, id, &Filter::new(), action, by, is_dry_run).await? {
             None => Err(Error::NotFound { id: id.to_owned() }),
             Some(Outcome { id, refusal: Some(reason), .. }) => {
                 Err(Error::Refused { action: action.name(), id, reason })
@@ -99,13 +106,14 @@ impl Admin {
     /// allows.
     pub(super) async fn apply(
         &self,
+        action_id: Uuid,
         id: &str,
         filter: &Filter,
         action: &Action,
         by: &Operator,
         is_dry_run: bool,
     ) -> Result<Option<Outcome>, Error> {
-        let (store, action_id) = (self.store()?, Uuid::now_v7());
+        let store = self.store()?;
         let acted = store.retry_briefly(|| store.apply_action(id, action_id, filter, action, by, is_dry_run)).await;
         let acted = acted.map_err(|error| map_jsonb_error(action.json_name(), error))?;
         let Some((mut refusal, fork_id, listed)) = acted else { return Ok(None) };

@@ -101,7 +101,10 @@ impl<'a> Bulk<'a> {
                 throttle.tick().await;
             }
             let gone = || Outcome::refused(&run.id, "it has been deleted".into());
-            let outcome = admin.apply(&run.id, &filter, &action, &by, is_dry_run).await?.unwrap_or_else(gone);
+            let outcome = admin
+                .apply(uuid::Uuid::now_v7(), &run.id, &filter, &action, &by, is_dry_run)
+                .await?
+                .unwrap_or_else(gone);
             tally.add(&outcome);
             observer(&outcome);
         }

@@ -34,6 +34,7 @@ mod obstacles;
 mod start;
 mod steps;
 mod story;
+mod talk;
 
 pub use action::{Outcome, Redone};
 pub use bulk::{Bulk, Tally};

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{Admin, Run, StepKind, StepRecord, StepState, Story, Timestamp};
-use crate::model::{CANCEL, CHILD, CHILDREN};
+use crate::model::{CALLBACK, CANCEL, CHILD, CHILDREN, REQUEST};
 use crate::store::admin::{Awaited, Blockers, FaultRow, RunRow};
 use crate::{Error, Status};
 
@@ -62,6 +62,10 @@ pub enum ObstacleKind {
     Failed,
     /// The engine keeps failing at something for it although the database answers, and is still trying.
     Fault,
+    /// It waits for a request with this name.
+    Request,
+    /// It waits for the callback with this name to be completed.
+    Callback,
 }
 
 impl fmt::Display for Obstacle {
@@ -140,12 +144,17 @@ impl Admin {
                 }
                 Some(Obstacle::new(ObstacleKind::Child, Some(id), explanation))
             }
-            (StepKind::Receive, Some(signal)) => {
-                let mut explanation = format!("It waits for the signal {signal:?}");
-                if story.messages.iter().any(|sent| sent.name == signal && sent.rejection.is_some()) {
+            (StepKind::Receive, Some(message)) => {
+                let (kind, what, subject) = match (name.strip_prefix(CALLBACK), message.strip_suffix(REQUEST)) {
+                    (Some(callback), _) => (ObstacleKind::Callback, "callback", callback),
+                    (_, Some(request)) => (ObstacleKind::Request, "request", request),
+                    _ => (ObstacleKind::Signal, "signal", message),
+                };
+                let mut explanation = format!("It waits for the {what} {subject:?}");
+                if story.messages.iter().any(|sent| sent.name == message && sent.rejection.is_some()) {
                     explanation += " (one came whose payload does not decode)";
                 }
-                Some(Obstacle::new(ObstacleKind::Signal, Some(signal), explanation).until(", at most until", until))
+                Some(Obstacle::new(kind, Some(subject), explanation).until(", at most until", until))
             }
             _ => None,
         })

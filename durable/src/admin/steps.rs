@@ -49,7 +49,7 @@ pub enum StepKind {
     Step,
     /// The end of a sleep.
     Sleep,
-    /// The end of a wait for a signal.
+    /// The end of a wait for a signal, a request or a callback.
     Receive,
     /// A signal to another run, or the cancellation of a child.
     Send,
@@ -59,8 +59,10 @@ pub enum StepKind {
     AwaitChild,
     /// The time at which a wait is to end.
     Deadline,
-    /// A time, a UUID, a patch, or published progress.
+    /// A time, a UUID, a patch, a callback's token, or published progress.
     Value,
+    /// The answer to a request.
+    Reply,
 }
 
 /// How a [`StepRecord`] ended.
@@ -89,6 +91,7 @@ impl StepRecord {
             Some(("@woke", name)) => (StepKind::Sleep, name),
             Some(("@receive", name)) => (StepKind::Receive, name),
             Some(("@signal" | "@cancel", name)) => (StepKind::Send, name),
+            Some(("@reply", name)) => (StepKind::Reply, name),
             Some(("@child", name)) => (StepKind::StartChild, name),
             Some(("@result", name)) => (StepKind::AwaitChild, name),
             Some(("@sleep" | "@deadline", name)) => (StepKind::Deadline, name),

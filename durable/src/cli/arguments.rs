@@ -55,6 +55,10 @@ pub enum Command {
     Start(Start),
     #[command(flatten)]
     Act(Act),
+    /// Send a request, and print its answer
+    Request(Request),
+    /// Complete a callback by its token
+    Complete(Complete),
     /// List the queues, or pause one
     Queues {
         #[command(subcommand)]
@@ -164,6 +168,36 @@ impl FilterArgs {
     pub fn given(&self) -> Option<Filter> {
         Some(self.build()).filter(|filter| *filter != Filter::new())
     }
+}
+
+#[derive(Args)]
+pub struct Request {
+    /// The run's id
+    pub id: String,
+    /// The request's name
+    pub name: String,
+    /// The payload: JSON, @FILE, or - for standard input
+    #[arg(value_name = "JSON", default_value = "null", allow_negative_numbers = true)]
+    pub payload: String,
+    /// How long to wait for the answer
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
+    pub wait: Duration,
+    #[command(flatten)]
+    pub author: Author,
+}
+
+#[derive(Args)]
+pub struct Complete {
+    /// The callback's token
+    pub token: String,
+    /// The payload: JSON, @FILE, or - for standard input
+    #[arg(value_name = "JSON", default_value = "null", allow_negative_numbers = true)]
+    pub payload: String,
+    /// Complete it with a failure that has this message
+    #[arg(long, value_name = "MESSAGE", conflicts_with = "payload")]
+    pub fail: Option<String>,
+    #[command(flatten)]
+    pub author: Author,
 }
 
 #[derive(Args)]

@@ -14,6 +14,7 @@ mod runs;
 mod screen;
 mod serve;
 mod show;
+mod talk;
 mod watch;
 
 use std::process::ExitCode;
@@ -53,6 +54,8 @@ async fn run(Arguments { database, command, .. }: Arguments, screen: Screen) -> 
         Command::Export(selection) => runs::export(&database.admin().await?, screen, &selection).await,
         Command::Start(start) => actions::start(&database, screen, start).await,
         Command::Act(act) => actions::act(&database, screen, act).await,
+        Command::Request(request) => talk::request(&database, screen, request).await,
+        Command::Complete(complete) => talk::complete(&database, screen, complete).await,
         Command::Queues { action } => fleet::queues(&database.admin().await?, screen, action).await,
         Command::Schedules { action } => fleet::schedules(&database.admin().await?, screen, action).await,
         Command::Workers => fleet::workers(&database.admin().await?, screen).await,

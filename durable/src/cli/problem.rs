@@ -43,7 +43,7 @@ impl Problem {
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let code = match &error {
-            Error::NotFound { .. } | Error::UnknownSchedule { .. } => Code::NotFound,
+            Error::NotFound { .. } | Error::UnknownSchedule { .. } | Error::UnknownToken => Code::NotFound,
             Error::InvalidArgument { .. } | Error::InvalidValue { .. } | Error::Config { .. } => Code::Usage,
             Error::Database(_) | Error::Encoding { .. } | Error::SchemaTooOld { .. } | Error::SchemaTooNew { .. } => {
                 Code::Database

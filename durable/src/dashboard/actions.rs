@@ -1,5 +1,7 @@
 //! The handlers that change runs, queues and schedules, and the check that a request may do so.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
@@ -9,7 +11,11 @@ use serde_json::json;
 
 use super::Dashboard;
 use super::refusal::{Refusal, Reply};
+use crate::Error;
 use crate::admin::{Action, Admin, Operator, Outcome};
+
+/// How long the page waits for the answer to a request.
+const LONGEST_REQUEST: Duration = Duration::from_secs(20);
 
 /// Proof that the request may make changes. The handlers reach the engine only through this extractor, so none of
 /// them can skip the check.
@@ -95,6 +101,27 @@ pub(super) async fn on_run(
     };
     let by = reason.into_iter().fold(by, Operator::because);
     Ok(Json(if dry_run { admin.dry_run(&id, &action, &by).await } else { admin.act(&id, &action, &by).await }?))
+}
+
+#[derive(Deserialize)]
+pub(super) struct Request {
+    id: String,
+    name: String,
+    json: String,
+    reason: Option<String>,
+}
+
+/// Gives the answer as text, since a browser would round its numbers.
+pub(super) async fn request(Authorized(admin, by): Authorized, Json(request): Json<Request>) -> Reply {
+    let Request { id, name, json, reason } = request;
+    let by = reason.into_iter().fold(by, Operator::because);
+    match tokio::time::timeout(LONGEST_REQUEST, admin.request(&id, name, json, &by)).await {
+        Ok(Err(Error::Failed(failure))) => {
+            Err(Refusal(StatusCode::CONFLICT, format!("the request was refused: {failure:#}")))
+        }
+        Ok(answer) => Ok(Json(json!({ "answer": answer? }))),
+        Err(_) => Ok(Json(json!({ "answer": null }))),
+    }
 }
 
 #[derive(Deserialize)]

@@ -79,6 +79,7 @@ impl Dashboard {
             .route("/api/queues", get(reads::queues))
             .route("/api/schedules", get(reads::schedules))
             .route("/api/workers", get(reads::workers))
+            .route("/api/request", post(actions::request))
             .route("/api/queue", post(actions::on_queue))
             .route("/api/schedule", post(actions::on_schedule))
             .layer(map_response(add_security_headers))

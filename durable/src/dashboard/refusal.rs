@@ -16,7 +16,11 @@ impl From<Error> for Refusal {
         let status = match &error {
             Error::NotFound { .. } | Error::UnknownSchedule { .. } => StatusCode::NOT_FOUND,
             Error::InvalidArgument { .. } | Error::InvalidValue { .. } => StatusCode::BAD_REQUEST,
-            Error::Refused { .. } | Error::Conflict { .. } => StatusCode::CONFLICT,
+            Error::Refused { .. }
+            | Error::Conflict { .. }
+            | Error::Failed(_)
+            | Error::Finished { .. }
+            | Error::Stalled { .. } => StatusCode::CONFLICT,
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self(status, error.to_string())

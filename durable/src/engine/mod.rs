@@ -4,12 +4,14 @@
 
 mod build_id;
 mod builder;
+mod callback;
 mod export;
 mod handle;
 mod health;
 mod message;
 mod progress;
 mod queue;
+mod request;
 pub(crate) mod requirements;
 mod results;
 mod schedule;
@@ -20,6 +22,9 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use builder::Builder;
+pub use callback::Complete;
+#[cfg(feature = "admin")]
+pub(crate) use callback::check_token;
 pub use export::History;
 pub use handle::Handle;
 #[cfg(feature = "admin")]
@@ -27,6 +32,7 @@ pub(crate) use message::complete_termination;
 pub use message::{SendSignal, Stop};
 pub use progress::Update;
 pub use queue::QueueHandle;
+pub use request::SendRequest;
 pub use schedule::ScheduleHandle;
 pub use start::Start;
 pub use start_all::StartAll;

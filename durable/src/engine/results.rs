@@ -1,4 +1,4 @@
-//! Waiting for runs' results. One task polls the database for all waiters, and runs only while there are any.
+//! Waiting for runs' results and for answers to requests. One task polls the database for all waiters, and runs only while there are any.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
+use crate::model::Answer;
 use crate::store::{Backoff, RunState, Store, is_transient};
 use crate::worker::Wakeups;
 
@@ -24,14 +25,50 @@ pub(super) struct Results {
 
 struct Waiter {
     id: String,
-    workflow: &'static str,
+    wanted: Wanted,
     /// The polling task drops this without a reply if its read fails while the database answers.
-    reply: oneshot::Sender<Option<RunState>>,
+    reply: oneshot::Sender<Found>,
 }
 
-/// Whether the wait is over: the run has finished or stalled, does not exist, or belongs to another workflow.
-fn is_final(state: Option<&RunState>, workflow: &str) -> bool {
-    state.is_none_or(|state| state.finished || state.stall.is_some() || state.name != workflow)
+#[derive(Clone, Copy)]
+enum Wanted {
+    /// The end of the run, if it is one of this workflow.
+    End(&'static str),
+    /// The answer to the request with this id.
+    Answer(i64),
+}
+
+enum Found {
+    End(Option<RunState>),
+    Answer(Answer),
+}
+
+/// Reads what these waiters want, and gives it for each whose wait is over.
+async fn read(store: &Store, waiters: &[(&str, Wanted)]) -> sqlx::Result<Vec<Option<Found>>> {
+    let (mut ids, mut requests) = (Vec::new(), Vec::new());
+    for (id, wanted) in waiters {
+        match wanted {
+            Wanted::End(_) => ids.push(*id),
+            Wanted::Answer(request) => requests.push((*id, *request)),
+        }
+    }
+    let (mut states, mut answers) = (HashMap::new(), HashMap::new());
+    if !ids.is_empty() {
+        states.extend(store.states(&ids, true).await?);
+    }
+    if !requests.is_empty() {
+        answers.extend(store.answers(&requests).await?);
+    }
+    let mut places = 0..;
+    let found = waiters.iter().map(|(id, wanted)| match wanted {
+        Wanted::End(workflow) => {
+            let state = states.get(*id);
+            let is_over = state.is_none_or(|state| state.finished || state.stall.is_some() || state.name != *workflow);
+            is_over.then(|| Found::End(state.cloned()))
+        }
+        Wanted::Answer(_) => answers.remove(&places.next()?).map(Found::Answer),
+    });
+    Ok(found.collect())
 }
 
 impl Results {
@@ -47,23 +84,34 @@ impl Results {
 
     /// The run's state once it has finished or stalled, or at once if it is not a run of `workflow`.
     pub async fn wait(self: &Arc<Self>, id: &str, workflow: &'static str) -> sqlx::Result<Option<RunState>> {
+        Ok(if let Found::End(state) = self.wait_for(id, Wanted::End(workflow)).await? { state } else { None })
+    }
+
+    /// What becomes of the run's request with this id.
+    pub async fn answer_to(self: &Arc<Self>, id: &str, request: i64) -> sqlx::Result<Answer> {
+        Ok(if let Found::Answer(it) = self.wait_for(id, Wanted::Answer(request)).await? {
+            it
+        } else {
+            Answer::Finished
+        })
+    }
+
+    async fn wait_for(self: &Arc<Self>, id: &str, wanted: Wanted) -> sqlx::Result<Found> {
         loop {
             let (reply, state) = oneshot::channel();
             let start_task = || {
                 self.runtime.spawn(self.clone().poll());
                 Vec::new()
             };
-            self.new_waiters.lock().get_or_insert_with(start_task).push(Waiter { id: id.to_owned(), workflow, reply });
+            self.new_waiters.lock().get_or_insert_with(start_task).push(Waiter { id: id.to_owned(), wanted, reply });
             self.wakeups.ended.notify_one();
             if let Ok(state) = state.await {
                 return Ok(state);
             }
             // The shared read failed. A `sqlx::Error` cannot be cloned, so each waiter reads alone to get its own.
-            let ids = [id];
-            let states = self.store.retry_through_outages(id, || self.store.states(&ids, true)).await?;
-            let state = states.into_iter().next().map(|(_, state)| state);
-            if is_final(state.as_ref(), workflow) {
-                return Ok(state);
+            let alone = [(id, wanted)];
+            if let Some(Some(found)) = self.store.retry_through_outages(id, || read(&self.store, &alone)).await?.pop() {
+                return Ok(found);
             }
             tokio::time::sleep(self.poll_interval).await;
         }
@@ -112,10 +160,11 @@ impl Results {
 
     /// Reads these waiters' runs, and takes out the waiters that it answers. Fails if the database is away.
     async fn answer(&self, waiters: &mut Vec<Waiter>) -> sqlx::Result<()> {
-        let ids: Vec<&str> = waiters.iter().map(|waiter| waiter.id.as_str()).collect();
-        let states: HashMap<String, RunState> = match self.store.states(&ids, true).await {
-            Ok(states) => states.into_iter().collect(),
+        let wanted: Vec<_> = waiters.iter().map(|waiter| (waiter.id.as_str(), waiter.wanted)).collect();
+        let found = match read(&self.store, &wanted).await {
+            Ok(found) => found,
             Err(error) => {
+                let ids: Vec<&str> = wanted.iter().map(|(id, _)| *id).collect();
                 self.store.report("read the results that are awaited", &error);
                 if is_transient(&error) && self.store.states(&ids, false).await.is_err() {
                     return Err(error);
@@ -125,8 +174,11 @@ impl Results {
                 return Ok(());
             }
         };
-        for waiter in waiters.extract_if(.., |waiter| is_final(states.get(&waiter.id), waiter.workflow)) {
-            let _ = waiter.reply.send(states.get(&waiter.id).cloned());
+        for (waiter, found) in std::mem::take(waiters).into_iter().zip(found) {
+            match found {
+                Some(found) => drop(waiter.reply.send(found)),
+                None => waiters.push(waiter),
+            }
         }
         Ok(())
     }

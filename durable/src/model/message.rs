@@ -9,6 +9,12 @@ pub(crate) const TERMINATE: &str = "@terminate";
 /// The message that carries a child's result is named by this prefix and the child's id.
 pub(crate) const CHILD: &str = "@child:";
 
+/// The message that completes a callback is named by this prefix and a hash of the token, so that its name can be shown.
+pub(crate) const CALLBACK: &str = "@callback:";
+
+/// A request travels as a signal whose name has this after the request's.
+pub(crate) const REQUEST: &str = " (request)";
+
 /// The key of a run's wait for the children that it has cancelled, which has no checkpoint.
 pub(crate) const CHILDREN: &str = "@children";
 
@@ -38,4 +44,20 @@ impl Message {
     pub fn is_signal(&self) -> bool {
         !self.name.starts_with('@')
     }
+}
+
+/// The name of the message that completes the callback with this token.
+pub(crate) fn callback_message(token: &str) -> String {
+    format!("{CALLBACK}{}", &blake3::hash(token.as_bytes()).to_hex()[..24])
+}
+
+/// What the caller of a request has been waiting for.
+pub(crate) enum Answer {
+    /// The workflow's answer or refusal.
+    Given(Content),
+    /// Why the payload did not decode.
+    Rejected(String),
+    Stalled(String),
+    /// The run has finished without answering, or has been deleted.
+    Finished,
 }

@@ -1,7 +1,8 @@
-//! The typed names of signals, which go into a run, and of topics, on which a run publishes progress.
+//! The typed names of signals and requests, which go into a run, and of topics, on which a run publishes progress.
 
 use std::fmt;
 
+use super::REQUEST;
 use crate::RoundTrip;
 use crate::round_trip::Codec;
 
@@ -67,6 +68,57 @@ typed_name! {
     /// const ROWS_DONE: durable::Topic<u64> = durable::Topic::new("rows_done");
     /// ```
     Topic
+}
+
+/// A kind of message that a run [`accept`](crate::Ctx::accept)s and answers, with a payload of type `In` and an answer of type `Out`.
+///
+/// ```
+/// const ADD: durable::Request<String, u32> = durable::Request::new("add");
+/// ```
+///
+/// Requests are kept like signals, first in first out for each name. A signal and a request may have the same name, and are then
+/// still apart.
+pub struct Request<In, Out> {
+    pub(crate) name: &'static str,
+    pub(crate) payload: Codec<In>,
+    pub(crate) answer: Codec<Out>,
+}
+
+impl<In, Out> Request<In, Out> {
+    /// # Panics
+    ///
+    /// As for [`Signal::new`].
+    pub const fn new(name: &'static str) -> Self
+    where
+        In: RoundTrip,
+        Out: RoundTrip,
+    {
+        check(name.as_bytes());
+        Self { name, payload: Codec::new(), answer: Codec::new() }
+    }
+
+    /// The name under which it is stored.
+    pub const fn name(&self) -> &'static str {
+        self.name
+    }
+
+    pub(crate) fn message_name(&self) -> String {
+        format!("{}{REQUEST}", self.name)
+    }
+}
+
+impl<In, Out> Clone for Request<In, Out> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<In, Out> Copy for Request<In, Out> {}
+
+impl<In, Out> fmt::Debug for Request<In, Out> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Request").field(&self.name).finish()
+    }
 }
 
 const fn check(mut name: &[u8]) {

@@ -18,7 +18,7 @@ pub(crate) use edits::{Forecast, Rules};
 pub(crate) use history::{Found, History, Outcome};
 pub(crate) use keys::{Keys, record_name, split};
 use order::Order;
-pub(crate) use state::{Call, Event, LookAhead, OpId, PendingRecord, ReplayState, Request};
+pub(crate) use state::{Call, Dropped, Event, LookAhead, OpId, PendingRecord, ReplayState, Request};
 pub(crate) use task::{StandIn, Task};
 use waits::Waits;
 pub(crate) use waits::{Cancellation, Wait};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Wait;
-use crate::model::{Late, NewChild, Outgoing, ParentLink, StepSpec};
+use crate::model::{Content, Late, NewChild, Outgoing, ParentLink, StepSpec};
 
 /// The work behind one operation. Times are the database's, in microseconds.
 #[derive(Clone)]
@@ -20,6 +20,10 @@ pub(crate) enum Task {
     FixedDeadline(i64),
     Child(Arc<NewChild>),
     Send(Arc<Outgoing>),
+    /// Makes a token.
+    Callback,
+    /// Gives an answer or a refusal to the request with this id. It has none if its payload was supplied.
+    Answer(Option<i64>, Content),
     Publish {
         topic: &'static str,
         value: Arc<str>,
@@ -61,6 +65,6 @@ impl Task {
 
     /// Whether the operation can return a failure. If it cannot, a cancellation cannot be recorded as its outcome.
     pub fn can_fail(&self) -> bool {
-        !matches!(self, Self::Now | Self::Uuid | Self::Patch(_) | Self::Publish { .. })
+        !matches!(self, Self::Now | Self::Uuid | Self::Patch(_) | Self::Answer(..) | Self::Publish { .. })
     }
 }

@@ -22,7 +22,7 @@ pub(crate) enum Sent {
 }
 
 impl Sent {
-    fn parse(code: Option<String>) -> Self {
+    pub(super) fn parse(code: Option<String>) -> Self {
         match code.as_deref() {
             None => Self::Lost,
             Some("finished") => Self::Finished,

@@ -26,7 +26,7 @@ const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         breaking: false,
-        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending),
+        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests),
     },
 ];
 
@@ -57,6 +57,8 @@ const ROUTINES: &[&str] = files!("routines":
     sequences,
     messages,
     cancellation,
+    requests,
+    callbacks,
     wakes,
     inbox,
     children,

@@ -22,7 +22,7 @@ pub(crate) struct Wakeups {
     pub due: Notify,
     /// A message may have been sent, or is about to be.
     pub woken: Notify,
-    /// A run may have finished or stalled.
+    /// A run may have finished or stalled, or have answered a request.
     pub ended: Notify,
     /// A schedule may have changed, or one of its runs ended.
     pub schedules: Notify,

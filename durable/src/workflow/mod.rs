@@ -8,11 +8,13 @@
 
 mod active_run;
 mod attempt;
+mod callback;
 mod child;
 mod definition;
 mod execution;
 mod fan_out;
 pub(crate) mod hooks;
+mod request;
 mod saga;
 mod scope;
 mod step;
@@ -28,11 +30,13 @@ use uuid::Uuid;
 
 pub(crate) use active_run::{ActiveRun, Environment};
 pub use attempt::Attempt;
+pub use callback::{Callback, CallbackResult};
 pub(crate) use child::continue_as_new;
 pub use child::{Child, StartChild};
 pub use definition::Workflow;
 pub use execution::AttemptFailure;
 pub(crate) use execution::{Grant, MayBegin, Phase, Report};
+pub use request::{Accept, Reply};
 pub(crate) use step::undecodable;
 pub use step::{Step, call, call_or_skip};
 pub(crate) use tx::{Pooled, TxConnection, TxGrant, TxProgress};

@@ -12,7 +12,7 @@ use super::scope::Scope;
 use super::{ActiveRun, Ctx};
 use crate::model::id::LONGEST_KEY;
 use crate::model::{Content, Stall, StepSpec, current_workflow};
-use crate::replay::{Call, Event, OpId, StandIn, Task};
+use crate::replay::{Call, Event, OpId, Outcome, StandIn, Task};
 use crate::round_trip::{Codec, RoundTrip, check_round_trip, sample};
 use crate::{Failure, FailureKind};
 
@@ -32,6 +32,8 @@ pub struct Step<T> {
     item: Option<Arc<Item>>,
     scope: Option<Arc<Scope>>,
     outcome: Option<Content>,
+    /// The id of the message that gave the outcome.
+    message: Option<i64>,
     pub(super) codec: Codec<T>,
 }
 
@@ -137,7 +139,7 @@ impl<T> Step<T> {
             }
             None => run.replay.register(Call { key: key.clone(), path, task, fingerprint, shielded, seen, accepts }),
         };
-        Self { run, op, key, fingerprint, seen, shielded, item, scope, outcome, codec }
+        Self { run, op, key, fingerprint, seen, shielded, item, scope, outcome, message: None, codec }
     }
 
     /// Waits until the body is to be executed. Returns `None` once the step has its outcome.
@@ -147,9 +149,9 @@ impl<T> Step<T> {
         }
         match poll_fn(|cx| self.poll_event(cx)).await {
             Event::Grant(grant) => Some(Execution::new(self, grant)),
-            Event::Outcome(content, number) => {
-                self.scope.iter().zip(number).for_each(|(scope, number)| scope.note_outcome(number));
-                self.outcome = Some(content);
+            Event::Outcome(Outcome { number, content, message }, is_late) => {
+                self.scope.iter().filter(|_| !is_late).for_each(|scope| scope.note_outcome(number));
+                (self.outcome, self.message) = (Some(content), message);
                 None
             }
         }
@@ -165,6 +167,13 @@ impl<T> Step<T> {
             }
             event => Poll::Ready(event),
         }
+    }
+
+    /// The outcome of a wait, with the id of the message that ended it.
+    pub(super) async fn outcome_and_message(mut self) -> Result<(T, Option<i64>), Failure> {
+        while self.next_execution().await.is_some() {}
+        let message = self.message;
+        Ok((self.outcome().await?, message))
     }
 
     /// The recorded outcome, decoded, on the first pass as on every replay.

@@ -61,6 +61,21 @@ impl<'run> Ctx<'run> {
         Receive { cx: self, signal }
     }
 
+    /// Waits for the next message with this name, and returns its payload and its id.
+    pub(super) async fn receive_named<T>(
+        &mut self,
+        name: &str,
+        codec: Codec<T>,
+        timeout: Option<Duration>,
+    ) -> Result<(T, Option<i64>), Failure> {
+        let deadline = match timeout {
+            Some(timeout) => Some(self.perform(&record_name("deadline", name), Task::Deadline(micros(timeout))).await?),
+            None => None,
+        };
+        let wait = Task::Wait(Wait { message: Some(name.to_owned()), deadline });
+        Step::new(self, &record_name("receive", name), wait, codec, None).outcome_and_message().await
+    }
+
     /// The next signal of this kind if one has been sent, without waiting. The answer is recorded.
     ///
     /// # Errors
@@ -107,18 +122,18 @@ impl<T> Receive<'_, '_, T> {
     ///
     /// If the run is cancelled.
     pub async fn timeout(self, timeout: Duration) -> Result<Option<T>, Failure> {
-        let deadline =
-            self.cx.perform(&record_name("deadline", self.signal.name), Task::Deadline(micros(timeout))).await?;
-        match self.until(Some(deadline)).await {
-            Err(failure) if failure.kind() == FailureKind::Timeout => Ok(None),
-            received => received.map(Some),
-        }
+        unless_timed_out(self.within(Some(timeout)).await)
     }
 
-    async fn until(self, deadline: Option<i64>) -> Result<T, Failure> {
-        let Signal { name, codec } = self.signal;
-        let wait = Task::Wait(Wait { message: Some(name.to_owned()), deadline });
-        Step::new(self.cx, &record_name("receive", name), wait, codec, None).outcome().await
+    async fn within(self, timeout: Option<Duration>) -> Result<T, Failure> {
+        Ok(self.cx.receive_named(self.signal.name, self.signal.codec, timeout).await?.0)
+    }
+}
+
+pub(super) fn unless_timed_out<T>(waited: Result<T, Failure>) -> Result<Option<T>, Failure> {
+    match waited {
+        Err(failure) if failure.kind() == FailureKind::Timeout => Ok(None),
+        waited => waited.map(Some),
     }
 }
 
@@ -127,7 +142,7 @@ impl<'a, T: 'static> IntoFuture for Receive<'a, '_, T> {
     type IntoFuture = BoxFuture<'a, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.until(None))
+        Box::pin(self.within(None))
     }
 }
 

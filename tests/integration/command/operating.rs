@@ -133,6 +133,44 @@ async fn printed_sql_migrates_and_needs_no_database() {
 }
 
 #[tokio::test]
+async fn it_sends_requests_and_completes_callbacks() {
+    use crate::callbacks::{review, start};
+    use crate::requests::counter;
+
+    let world = World::new().await;
+    let engine = world.engine().register::<counter>().register::<review>().launch().await.unwrap();
+    counter::start(&engine, "c", 40).await.unwrap();
+    assert_eq!(durable(&world, "request c add 2 --reason checking").await.json(), 42);
+    assert_has!(durable(&world, "request c do \"refuse\"").await.fails(1), "the request was refused: not today");
+    assert_has!(durable(&world, "request c other --wait 100ms").await.fails(1), "stays with the run");
+    assert_has!(durable(&world, "show c").await.ok(), "checking", "add (request)");
+
+    let ((approved, token), (failed, other)) =
+        (start(&world, &engine, "a", "now").await, start(&world, &engine, "b", "now").await);
+    assert_has!(durable(&world, &format!("complete {token} 7")).await.ok(), "is completed");
+    assert_has!(durable(&world, &format!("complete {token} 8")).await.ok(), "already");
+    assert_has!(durable(&world, "complete nonsense").await.fails(3), "no callback");
+    durable(&world, &format!("complete {other} --fail away")).await.ok();
+    assert_eq!((support::soon(approved.result()).await.unwrap(), failure(&failed).await.message()), (Some(7), "away"));
+    assert_eq!(world.count("durable.actions WHERE action = 'complete' AND subject = '@callback:review'").await, 2);
+}
+
+#[tokio::test]
+async fn a_fork_lists_its_steps_in_a_dry_run_and_before_it_acts() {
+    let world = World::new().await;
+    let engine = world.worker::<errand>().await;
+    world.close("broken").await;
+    failure(&errand::start(&engine, "r", "charge undoable ship".to_owned()).await.unwrap()).await;
+    let listed = ["repeats plain", "tries again ship", "may compensate again with @undo:undo/plain"];
+    assert_eq!(
+        durable(&world, "fork r --from plain --dry-run").await.ok(),
+        format!("r  would be forked as r-fork\n  {}\n", listed.join("\n  "))
+    );
+    let said = durable(&world, "fork --status failed --from plain").await.fails(2);
+    assert_has!(said, listed[0], listed[1], listed[2], "and repeat 1 step that succeeded?");
+}
+
+#[tokio::test]
 async fn the_reference_names_every_command_and_option() {
     let help = async |words: &[&str]| finish(&mut command("", &[words, &["--help"]].concat()), b"").await.ok();
     let (page, top) = (include_str!("../../../docs/command.md"), help(&[]).await);

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use durable::{
-    Attempt, Ctx, Engine, Error, Failure, Handle, Queue, Rate, RateLimit, Signal, Status, Topic, step, tx_step,
-    workflow,
+    Attempt, Ctx, Engine, Error, Failure, Handle, Queue, Rate, RateLimit, Request, Signal, Status, Topic, step,
+    tx_step, workflow,
 };
 use futures_util::StreamExt;
 use sqlx::PgConnection;
@@ -39,6 +39,8 @@ const WORD: Signal<String> = Signal::new("word");
 const NUMBER: Signal<u8> = Signal::new("word");
 const OTHER: Signal<()> = Signal::new("other");
 const LAST: Signal<()> = Signal::new("last");
+const QUESTION: Request<(), ()> = Request::new("question");
+const QUESTION_AS_A_SIGNAL: Signal<()> = Signal::new("question (request)");
 const NEWS: Topic<u8> = Topic::new("news");
 
 /// How often each body has run, by run and step.
@@ -102,6 +104,9 @@ async fn tour(cx: &mut Ctx<'_>, has_continued: bool) -> Result<(), Failure> {
         other = b.receive(OTHER).into_future() => other?,
     }
     cx.try_receive(OTHER).await?;
+    drop(cx.callback::<()>("unused").await?);
+    cx.signal(&*me, QUESTION_AS_A_SIGNAL, ()).await?;
+    cx.accept(QUESTION).await?.1.send(cx, ()).await?;
     tour::continue_as_new(cx, true).await
 }
 
@@ -222,6 +227,9 @@ async fn whatever_statement_keeps_failing_the_run_ends_or_stalls_or_the_worker_i
         "reject",
         "payload::text",
         "give_back",
+        "add_callback",
+        "note_dropped",
+        "answer_request",
         "show_status",
         "continue_run",
         "end_children",

@@ -24,7 +24,7 @@ DO $$
 DECLARE
     name text;
 BEGIN
-    FOREACH name IN ARRAY '{dedupe_keys, debounces, timetables, rate_uses, rate_turns}'::text[] LOOP
+    FOREACH name IN ARRAY '{dedupe_keys, debounces, timetables, rate_uses, rate_turns, callbacks}'::text[] LOOP
         EXECUTE format(
             'CREATE OR REPLACE TRIGGER commit_as_one AFTER INSERT OR UPDATE OR DELETE ON durable.%I '
             'FOR EACH ROW EXECUTE FUNCTION durable.on_local_write()', name);

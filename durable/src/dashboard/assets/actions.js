@@ -14,6 +14,7 @@ const EFFECTS = {
   supply: "The value is recorded as the step's result, and the run goes on without running that step.",
   fork: "A new run repeats the step and those that depend on it, with new idempotency keys. If this run is unfinished, it is terminated.",
   signal: "The signal is kept until the workflow receives it.",
+  request: "The request is kept until the workflow accepts it, and its answer is shown here.",
   cancel: "Its waits end with a cancellation, steps under way finish, and its compensations run.",
   terminate: "It stops at once, with its children. Nothing is compensated, and this cannot be undone.",
   delete: "It is terminated if need be, and deleted with all its data. This cannot be undone.",
@@ -67,7 +68,8 @@ function confirmAction(path, body, subject, fields, refresh) {
     go.ariaDisabled = "true";
     try {
       if (preview && !(await preview.update(filledIn()))) throw new Error(`Check what will run again, and press ${verb} once more.`);
-      const { fork_id } = await post(path, filledIn());
+      const { fork_id, answer } = await post(path, filledIn());
+      if (answer !== undefined) return showAnswer(answer, refresh);
       dialog.close();
       toast(`${verb} ${subject}: done`);
       if (fork_id) location.hash = href("run", { id: fork_id });
@@ -79,6 +81,13 @@ function confirmAction(path, body, subject, fields, refresh) {
   });
   show(`${verb} ${subject}`, form);
   updatePreview();
+}
+
+/** @param {string | null} answer @param {() => void} refresh */
+function showAnswer(answer, refresh) {
+  const none = "There is no answer yet. The request stays with the run, so do not send it again.";
+  show("Answer", answer === null ? h("p", {}, none) : h("pre", { tabindex: 0 }, indent(answer.slice(0, LONGEST_SHOWN))), buttonRow());
+  refresh();
 }
 
 /** @param {DOMStringMap} data @param {() => void} refresh */
@@ -95,8 +104,9 @@ export function actOnRun({ action = "", id = "", step, name }, refresh) {
       h("label.choice", {}, h("input", { type: "checkbox", name: "even_if_compensated" }), "Even if compensated"),
     ],
     signal: [input("Signal", "name", name), json("Payload, as JSON", "null")],
+    request: [input("Request", "name", name), json("Payload, as JSON", "null")],
   }[action];
-  confirmAction("run", { action, id }, id, [fields, input("Why (recorded on the run)", "reason", "", false)], refresh);
+  confirmAction(action === "request" ? action : "run", { action, id }, id, [fields, input("Why (recorded on the run)", "reason", "", false)], refresh);
 }
 
 /** @param {DOMStringMap} data @param {() => void} refresh */

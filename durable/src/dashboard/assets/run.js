@@ -27,6 +27,7 @@ function actions({ id, status, finished_at, worker, obstacles, steps }) {
     ((status === "failed" && !isCompensated) || failedUndo) && act("Retry", ".primary"),
     !finished_at && !worker && act("Resume", status === "stalled" && !refused ? ".primary" : ""),
     !finished_at && act("Signal", subject("signal") ? ".primary" : "", { name: subject("signal") }),
+    !finished_at && act("Request", subject("request") ? ".primary" : "", { name: subject("request") }),
     (!finished_at || status === "failed" || failedUndo) && act("Supply", refused ? ".primary" : "", { step: stuck }),
     act("Fork", "", { step: isCompensated ? null : stuck }),
     !finished_at && [act("Cancel"), act("Terminate", ".danger")],

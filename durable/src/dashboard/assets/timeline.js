@@ -4,9 +4,9 @@ import { h } from "./dom.js";
 import { badge, between, duration, failureText, runLink } from "./format.js";
 
 /** @type {Record<string, string>} */
-const VERBS = { sleep: "sleep", receive: "wait for", send: "signal", start_child: "start", await_child: "await", value: "record" };
+const VERBS = { sleep: "sleep", receive: "wait for", send: "signal", reply: "answer", start_child: "start", await_child: "await", value: "record" };
 /** @type {Record<string, string>} */
-const OPEN_WAITS = { asleep: "sleep", signal: "wait for", child: "await" };
+const OPEN_WAITS = { asleep: "sleep", signal: "wait for", request: "wait for", callback: "wait for", child: "await" };
 
 /** @typedef {{ from: string, to: string, status: string, title: string }} Bar */
 

@@ -72,6 +72,10 @@ impl Action {
         Self { subject: Some(name.into()), json: Some(json.into()), ..Self::named("signal") }
     }
 
+    pub(crate) fn request(name: String, json: String) -> Self {
+        Self { subject: Some(name), json: Some(json), ..Self::named("request") }
+    }
+
     /// Asks the run to stop, as [`Handle::cancel`](crate::Handle::cancel) does.
     pub fn cancel() -> Self {
         Self::named("cancel")
@@ -96,6 +100,8 @@ impl Action {
         match (self.name, self.subject.as_deref()) {
             ("signal", Some(name)) if name.starts_with('@') => Err(Error::invalid("signal's name", "begins with @")),
             ("signal", Some(name)) => id::check_name("signal's name", name),
+            ("request", Some(name)) if name.starts_with('@') => Err(Error::invalid("request's name", "begins with @")),
+            ("request", Some(name)) => id::check_name("request's name", name),
             ("supply", Some(key)) if !is_wait_with_a_value(key) => id::check_step_key(key),
             (_, Some(key)) => id::check("step key", key),
             (_, None) => Ok(()),
@@ -105,7 +111,7 @@ impl Action {
     }
 
     pub(crate) fn json_name(&self) -> &'static str {
-        if self.name == "signal" { "payload" } else { "value" }
+        if matches!(self.name, "signal" | "request") { "payload" } else { "value" }
     }
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Message {
     /// For [`Payload::Message`].
     pub id: u64,
-    /// The signal's name, `@cancel` or `@terminate`.
+    /// The signal's name, a request's with ` (request)` after it, `@cancel`, `@terminate`, or one that begins with `@callback:`.
     pub name: String,
     /// In the future for the cancellation that is a run's deadline.
     pub sent_at: Timestamp,
@@ -23,7 +23,7 @@ pub struct Message {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ActionRecord {
-    /// The action's [`name`](crate::admin::Action::name), or `start`.
+    /// The action's [`name`](crate::admin::Action::name), or `start`, `request` or `complete`.
     pub action: String,
     /// The key of the step or the name of the signal that the action was about.
     pub subject: Option<String>,

@@ -12,6 +12,8 @@ impl fmt::Display for Error {
             Self::Finished { id } => write!(f, "run {id:?} has finished"),
             Self::Stalled { id, reason } => write!(f, "run {id:?} is stalled: {reason}"),
             Self::NotFound { id } => write!(f, "there is no run with the id {id:?}"),
+            Self::UnknownToken => f.write_str("there is no callback with this token"),
+            Self::LateToken => f.write_str("the token is too late: its workflow no longer waits for it"),
             Self::UnknownSchedule { name } => write!(f, "there is no schedule named {name:?}"),
             Self::Conflict { id, reason } => write!(f, "the id {id:?} is taken: {reason}"),
             Self::AlreadyRecorded { id, key } => {
@@ -20,6 +22,7 @@ impl fmt::Display for Error {
                     "cannot supply {key:?} to run {id:?}: the step has an outcome already, or the run has finished"
                 )
             }
+            Self::Refused { action: "request", id, reason } => write!(f, "cannot send run {id:?} a request: {reason}"),
             Self::Refused { action, id, reason } => write!(f, "cannot {action} run {id:?}: {reason}"),
             Self::InvalidArgument { what, problem } => write!(f, "the {what} {problem}"),
             Self::InvalidValue { what, refusal } => write!(f, "the {what} cannot be stored: {refusal}"),

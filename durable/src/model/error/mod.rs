@@ -18,13 +18,13 @@ use crate::{Failure, Refusal};
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message shows what its fields are")]
 pub enum Error {
-    /// The workflow returned this failure.
+    /// The workflow returned this failure, or refused a request with it.
     Failed(Failure),
 
     /// The run was cancelled, terminated or superseded. The failure says which, and whether a compensation failed.
     Cancelled(Failure),
 
-    /// A signal came too late. Nothing was sent.
+    /// A signal came too late, and nothing was sent. Or the run has ended without answering a request.
     #[non_exhaustive]
     Finished { id: String },
 
@@ -35,6 +35,12 @@ pub enum Error {
     /// No run has this id, or the transaction that starts it has not committed.
     #[non_exhaustive]
     NotFound { id: String },
+
+    /// No callback has this token. It has been altered, or its run has been deleted or has continued as new. Nothing was sent.
+    UnknownToken,
+
+    /// The workflow no longer waits for this token: its wait has timed out or been given up, or the run has finished. Nothing was sent.
+    LateToken,
 
     /// No schedule has this name.
     #[non_exhaustive]

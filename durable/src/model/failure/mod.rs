@@ -127,6 +127,11 @@ impl Failure {
         Self::permanent(Self::new(FailureKind::Cancelled, "the run was cancelled"))
     }
 
+    /// The same failure as an ordinary error, for another run. That must not take it for its own cancellation or timeout.
+    pub(crate) fn into_plain(self) -> Self {
+        self.edit(|record| record.kind = FailureKind::Error)
+    }
+
     pub(crate) fn with_cause(self, cause: &str) -> Self {
         self.edit(|record| record.causes.push(storable(cause)))
     }

@@ -20,10 +20,20 @@ pub(crate) enum PendingRecord {
     /// Undo these checkpoints, by key and message. Their waits were dropped before the workflow saw them, as
     /// the loser of a `select!` is, and the messages must not be lost.
     ReturnMessages(Vec<(Arc<str>, i64)>),
+    /// Refuse these requests and close these callbacks. This has no checkpoint, and every replay does it again.
+    NoteDropped(Vec<Dropped>),
     /// Record this cancellation as the failure of each operation that it ends.
     Cancel(Cancellation<Request>),
     /// Record that each of these waits has received its message or, with `None`, has reached its deadline.
     EndWaits(Vec<(Request, Option<Message>)>),
+}
+
+/// Something that the workflow has let go of, and that someone outside may be counting on.
+pub(crate) enum Dropped {
+    /// The reply to the request with this id.
+    Reply(i64),
+    /// The callback with this token.
+    Callback(String),
 }
 
 /// What a pass with nothing to do is waiting for.
@@ -64,6 +74,10 @@ impl<G> ReplayState<G> {
             let some = state.messages_to_return.len().saturating_sub(WAITS_AT_ONCE);
             return Some(PendingRecord::ReturnMessages(state.messages_to_return.split_off(some)));
         }
+        if !state.dropped.is_empty() {
+            let some = state.dropped.len().saturating_sub(WAITS_AT_ONCE);
+            return Some(PendingRecord::NoteDropped(state.dropped.split_off(some)));
+        }
         if state.waits.is_terminating() || state.waits.needs_more_signals() {
             return None;
         }
@@ -85,6 +99,20 @@ impl<G> ReplayState<G> {
             return Some(PendingRecord::Cancel(cancellation));
         }
         end_ready_waits(state)
+    }
+
+    /// Notes a drop, if it is the workflow's own doing, as continuing as new is. Suspending a workflow drops all that it holds, but never in a delivery.
+    pub fn note_dropped(&self, dropped: Dropped) {
+        let state = &mut *self.state.lock();
+        if (state.delivery.is_some() || state.continuation.is_some()) && !std::thread::panicking() {
+            state.dropped.push(dropped);
+        }
+    }
+
+    /// Forgets the drops that are not written yet, now that the workflow has returned. Its callers then hear that the run has
+    /// finished, and a retry can still answer them.
+    pub fn forget_dropped(&self) {
+        self.state.lock().dropped.clear();
     }
 
     /// Puts messages back into the inbox.

@@ -22,7 +22,7 @@ use std::task::{Poll, Waker};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use inbox::PendingRecord;
+pub(crate) use inbox::{Dropped, PendingRecord};
 pub(crate) use look_ahead::LookAhead;
 
 use admission::Lateness;
@@ -97,6 +97,8 @@ struct State<G> {
     waits: Waits<Request>,
     /// See [`PendingRecord::ReturnMessages`].
     messages_to_return: Vec<(Arc<str>, i64)>,
+    /// See [`PendingRecord::NoteDropped`].
+    dropped: Vec<Dropped>,
     cancelled: CancellationToken,
     /// The highest number that the workflow has been given, apart from those of late outcomes.
     seen: i64,
@@ -180,8 +182,8 @@ impl<G> Op<G> {
 /// What an operation gets when it is polled: permission to execute its body, or its outcome.
 pub(crate) enum Event<G> {
     Grant(G),
-    /// The outcome, and its number unless it is late.
-    Outcome(Content, Option<i64>),
+    /// The outcome, and whether it is late.
+    Outcome(Outcome, bool),
 }
 
 impl<G> State<G> {
@@ -222,6 +224,7 @@ impl<G> ReplayState<G> {
             waits,
             messages_to_return,
             cancelled,
+            dropped: Vec::new(),
             seen: 0,
             spread: Spread::default(),
             children: Children::default(),

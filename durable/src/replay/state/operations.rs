@@ -67,12 +67,12 @@ impl<G> ReplayState<G> {
             && let Some(outcome) = op.outcome.take()
         {
             delivery.taken = true;
-            let number = (!op.is_late).then_some(outcome.number);
-            state.seen = state.seen.max(number.unwrap_or(0));
+            let is_late = op.is_late;
+            state.seen = state.seen.max(if is_late { 0 } else { outcome.number });
             state.history.note_delivered(outcome.number);
             state.spread_cancellation(id, &outcome);
             state.ops.remove(&id);
-            return Poll::Ready(Event::Outcome(outcome.content, number));
+            return Poll::Ready(Event::Outcome(outcome, is_late));
         } else if let Some(Outcome { number, .. }) = &op.outcome {
             state.order.add_awaited(*number, id);
         } else if op.grant.is_some() && state.admits_body(id, has_budget) {

@@ -4,6 +4,7 @@ use uuid::Uuid;
 
 use super::listing::{statuses, time};
 use super::{BULK_TIMEOUT, Store};
+use crate::model::Content;
 use crate::model::admin::{Action, Filter, Operator};
 use crate::store::NewRun;
 
@@ -29,6 +30,21 @@ impl Store {
         let query = query.bind(&by.name).bind(&by.reason).bind(&action.json);
         let query = query.bind(statuses(filter)).bind(time(filter.before)).bind(is_dry_run);
         Ok(self.admin.rows(BULK_TIMEOUT, query).await?.pop())
+    }
+
+    /// The id of the request that the action with this id has sent.
+    pub async fn request_of(&self, id: &str, name: &str, action_id: Uuid) -> sqlx::Result<Option<i64>> {
+        let sql = "
+            SELECT m.id FROM durable.messages m JOIN durable.runs r ON r.id = m.workflow_id AND r.origin = m.origin
+            WHERE m.workflow_id = $1 AND m.name = $2 AND m.dedupe_key = $3";
+        let query = self.query(sql).bind(id).bind(name).bind(format!("@auto:{action_id}"));
+        Ok(self.admin.column(BULK_TIMEOUT, query).await?.pop())
+    }
+
+    pub async fn complete_as_operator(&self, token: &str, content: &Content, by: &Operator) -> sqlx::Result<String> {
+        let sql = "SELECT durable.complete_by_hand($1, $2::jsonb, $3::jsonb, $4, $5) FROM durable.begin_write(NULL)";
+        let query = self.completion(sql, token, content).bind(&by.name).bind(&by.reason);
+        self.admin.row(BULK_TIMEOUT, query).await.map(|(sent,)| sent)
     }
 
     /// Starts a run and records who started it. Returns the run's id, how an existing run with that id differs if it

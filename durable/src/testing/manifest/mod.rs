@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::round_trip::private::{Shapes, StoredShape};
 use crate::worker::STEP_NAMES;
-use crate::{RoundTrip, Signal, Workflow};
+use crate::{Request, RoundTrip, Signal, Workflow};
 
 /// The names and types that a program's runs are stored with: its workflows with their inputs and results, its signals, and
 /// every step in the executable.
@@ -89,6 +89,19 @@ impl Manifest {
     /// Adds a signal, whose payloads runs may have received or not yet read.
     pub fn signal<T: RoundTrip>(mut self, signal: Signal<T>) -> Self {
         self.signals.insert(signal.name().to_owned(), T::__describe(&mut self.types));
+        self
+    }
+
+    /// Adds a request, whose payloads runs may hold, and whose answers callers may ask for again.
+    pub fn request<In: RoundTrip, Out: RoundTrip>(mut self, request: Request<In, Out>) -> Self {
+        self.signals.insert(request.message_name(), In::__describe(&mut self.types));
+        self.signals.insert(format!("{} (answer)", request.name()), Out::__describe(&mut self.types));
+        self
+    }
+
+    /// Adds the type of the callbacks with this name.
+    pub fn callback<T: RoundTrip>(mut self, name: &str) -> Self {
+        self.signals.insert(format!("{name} (callback)"), T::__describe(&mut self.types));
         self
     }
 

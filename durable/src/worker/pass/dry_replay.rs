@@ -70,6 +70,8 @@ fn assumed_outcome(fence: &Fence, request: &Request) -> Option<String> {
         Task::Step(..) | Task::Wait(_) => return None,
         Task::Now => micros_of(SystemTime::now()).to_string(),
         Task::Uuid => format!("\"{}\"", uuid::Uuid::new_v4()),
+        Task::Answer(..) => "null".to_owned(),
+        Task::Callback => format!("\"{}\"", uuid::Uuid::nil().simple()),
         Task::Patch(is_new) => is_new.to_string(),
         Task::Send(_) => true.to_string(),
         Task::Child(_) => serde_json::Value::from(format!("{}/{}", fence.run_id, request.key)).to_string(),

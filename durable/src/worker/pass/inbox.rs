@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{Done, Pass};
 use crate::model::text::storable;
-use crate::model::{Content, Message, Release};
+use crate::model::{CHILD, Content, Message, Release};
 use crate::replay::{Cancellation, Outcome, PendingRecord, Request};
 use crate::store::{InboxRead, StepWrite, Write};
 use crate::worker::Wakeup;
@@ -35,6 +35,11 @@ impl Pass<'_> {
             PendingRecord::ReturnMessages(taken) => {
                 let unread = self.retry("give back a message", || store.return_messages(&run.fence, &taken)).await?;
                 run.replay.add_messages(unread);
+                Ok(())
+            }
+            PendingRecord::NoteDropped(dropped) => {
+                self.retry("refuse a dropped request", || store.note_dropped(&run.fence, &dropped)).await?;
+                self.worker.wakeups.ended.notify_one();
                 Ok(())
             }
             PendingRecord::Cancel(Cancellation { message, waiters: requests, is_first }) => {
@@ -93,14 +98,13 @@ impl Pass<'_> {
     /// not decode, in which case the wait goes on.
     async fn accept_message(&self, request: Request, message: Message) -> Result<Option<Ended>, Done> {
         let (store, run) = (&self.worker.store, &self.run);
-        let is_signal = message.is_signal();
         let content = match message.content {
             Some(content) => Some(content),
             None => self.retry("read a message", || store.payload(&run.fence, message.id)).await?,
         };
-        // Only signals are checked here. A child's result that does not decode is recorded, and stalls the run as a
+        // A child's result is not checked here. One that does not decode is recorded, and stalls the run as a
         // step's result would.
-        let checked = content.as_ref().and_then(Content::output).filter(|_| is_signal);
+        let checked = content.as_ref().and_then(Content::output).filter(|_| !message.name.starts_with(CHILD));
         match (checked.map_or(Ok(()), request.accepts), content) {
             (Ok(()), Some(content)) => return Ok(Some((request, content, Some(message.id)))),
             (Ok(()), None) => {}
@@ -108,6 +112,7 @@ impl Pass<'_> {
                 tracing::warn!(signal = ?message.name, ?why, "a signal's payload does not decode, and is set aside");
                 let why = storable(&why);
                 self.retry("set a message aside", || store.reject(&run.fence, message.id, &why)).await?;
+                self.worker.wakeups.ended.notify_one();
             }
         }
         run.replay.wait(request.task.wait().cloned().unwrap_or_default(), request);

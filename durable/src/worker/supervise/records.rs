@@ -32,6 +32,14 @@ impl Supervisor<'_> {
                 serde_json::Value::from(format!("{}/{key}", fence.run_id)).to_string()
             }
             Task::Send(message) => return self.send(&message).await,
+            Task::Answer(request, content) => return self.answer(request, &content).await,
+            Task::Callback => {
+                let token = Uuid::new_v4().simple().to_string();
+                if !pass.retry("store a callback", || self.store().add_callback(fence, &key, &token)).await? {
+                    return Err(pass.mark_lost());
+                }
+                format!("\"{token}\"")
+            }
             Task::Publish { .. } => match published.ok_or(Done)?.await {
                 Ok(()) => "null".to_owned(),
                 Err(Unpublished::Lost) => return Err(pass.mark_lost()),
@@ -49,6 +57,19 @@ impl Supervisor<'_> {
     fn publish(&self, topic: &'static str, value: &Arc<str>) -> impl Future<Output = Result<(), Unpublished>> + use<> {
         let (key, value) = (self.request.key.clone(), value.clone());
         self.pass.run.publisher.publish(Publication { topic, value, key, attempt: None, execution: 0, sequence: 0 })
+    }
+
+    /// An answer commits together with its checkpoint.
+    async fn answer(&self, to: Option<i64>, content: &Content) -> Result<(), Done> {
+        let (pass, request, step) = (self.pass, &self.request, self.step_write());
+        let number = pass.run.replay.assign_number(request.op);
+        let is_new = pass.retry("answer a request", || self.store().answer(&step, number, to, content)).await?;
+        pass.worker.wakeups.ended.notify_one();
+        if !is_new.ok_or_else(|| pass.mark_lost())? {
+            return self.adopt_if_recorded(number).await;
+        }
+        pass.run.resolve(request, Outcome { number, content: Content::Output("null".into()), message: None });
+        Ok(())
     }
 
     /// A signal commits together with its checkpoint, so its receiver need not remember it in order to get it only once.
