@@ -418,3 +418,21 @@ async fn a_run_that_waits_with_a_paused_step_leaves_memory_and_runs_that_step_ag
     assert_eq!(soon(run.result()).await.unwrap(), "far");
     assert_eq!((world.times("r", "far").await, world.times("r", "near").await), (2, 1));
 }
+
+#[tokio::test]
+async fn a_second_cancellation_does_not_reach_a_child_that_cleans_up_after_the_first() {
+    #[workflow]
+    async fn careful(cx: &mut Ctx<'_>) -> Result<String, Failure> {
+        let _ = cx.receive(NEVER).await;
+        script::child(cx, "clean-up".to_owned()).await
+    }
+    let world = World::new().await;
+    let engine = world.worker::<careful>().await;
+    let run = careful::start(&engine, "r").await.unwrap();
+    world.until_suspended("r").await;
+    run.cancel().await.unwrap();
+    world.until_any("durable.workflows WHERE parent_id = 'r'").await;
+    run.cancel().await.unwrap();
+    let _children = world.worker::<script>().await;
+    assert_eq!(soon(run.result()).await.unwrap(), "clean-up");
+}

@@ -6,10 +6,12 @@ use durable::admin::{Action, ObstacleKind, Operator};
 use durable::testing::Kit;
 use durable::{Ctx, Error, Failure, Handle, Request, Signal, workflow};
 use futures_util::future::join_all;
+use support::process::WorkerProcess;
 use support::script::plain;
-use support::{World, eventually, failure, soon};
+use support::worker::Settings;
+use support::{World, eventually, failure, shop, soon};
 
-use crate::assert_has;
+use crate::{WORKER, assert_has};
 
 const ADD: Request<u32, u32> = Request::new("add");
 const DO: Request<String, u32> = Request::new("do");
@@ -64,9 +66,6 @@ async fn each_of_many_callers_gets_its_own_answer_from_a_run_in_memory_or_parked
         let mut totals: Vec<u32> = soon(join_all(asked)).await.into_iter().map(Result::unwrap).collect();
         totals.sort_unstable();
         assert_eq!(totals, Vec::from_iter(1..=200));
-        let out_of_order =
-            "(SELECT answer::int, row_number() OVER (ORDER BY id) FROM durable.messages) m WHERE answer <> row_number";
-        assert_eq!(world.count(out_of_order).await, 0);
     }
 }
 
@@ -190,4 +189,55 @@ async fn an_accept_can_time_out_and_the_story_says_what_the_run_waits_for() {
     assert_eq!((obstacle.kind, obstacle.subject.as_deref()), (ObstacleKind::Request, Some("add")));
     soon(kit.advance(Duration::from_secs(3600))).await.unwrap();
     assert!(!soon(run.result()).await.unwrap());
+}
+
+#[tokio::test]
+async fn requests_are_kept_in_order_even_if_their_callers_have_gone() {
+    let world = World::new().await;
+    let client = world.client().await;
+    let run = counter::start(&client, "r", 0).await.unwrap();
+    for more in 1..=3 {
+        let sent = format!("durable.requests WHERE payload = '{more}'");
+        tokio::select! {
+            answer = run.request(ADD, more).into_future() => panic!("{answer:?}"),
+            () = world.until_any(&sent) => {}
+        }
+    }
+    let _worker = world.worker::<counter>().await;
+    assert_eq!(soon(run.request(ADD, 4)).await.unwrap(), 10);
+    assert_eq!(world.texts("SELECT answer::text FROM durable.requests ORDER BY payload").await, ["1", "3", "6", "10"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_shops_cart_and_approval_survive_sigkill() {
+    let world = World::new().await;
+    world.sql(shop::TABLES).await;
+    let client = world.client().await;
+    let settings = Settings { lease: Duration::from_millis(700), ..Settings::default() };
+    let mut worker = WorkerProcess::spawn(WORKER, world.url(), &settings);
+    let (cart, order) = (
+        shop::cart::start(&client, "cart").await.unwrap(),
+        shop::approved_order::start(&client, "order").await.unwrap(),
+    );
+    world.until_any("mails").await;
+
+    // Each worker dies in the middle of a request: it has accepted one, and its step waits for this lock.
+    for line in 1..=3 {
+        let mut lock = world.pool.begin().await.unwrap();
+        sqlx::query("LOCK stock").execute(&mut *lock).await.unwrap();
+        let kill = async {
+            world.until_any("pg_locks WHERE relation = 'stock'::regclass AND NOT granted").await;
+            std::mem::replace(&mut worker, WorkerProcess::spawn(WORKER, world.url(), &settings)).kill();
+            lock.rollback().await.unwrap();
+        };
+        let add = || soon(cart.request(shop::ADD, shop::Line { sku: "teapot".to_owned(), units: 1 }).dedupe_key(line));
+        assert_eq!((tokio::join!(add(), kill).0.unwrap(), add().await.unwrap()), (100 * line, 100 * line));
+    }
+
+    worker.kill();
+    let links = world.texts("SELECT link FROM mails").await;
+    assert!(client.complete(links[0].trim_start_matches("/approvals/"), true).await.unwrap());
+    let _worker = WorkerProcess::spawn(WORKER, world.url(), &settings);
+    soon(order.result()).await.unwrap();
+    assert_eq!(world.count("mails").await, 1);
 }

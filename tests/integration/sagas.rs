@@ -198,13 +198,13 @@ async fn terminating_a_run_terminates_a_child_of_its_compensation() {
 #[tokio::test]
 async fn compensations_begin_only_when_every_attached_descendant_has_ended() {
     #[workflow]
-    async fn middle(cx: &mut Ctx<'_>) -> Result<String, Failure> {
-        script::child(cx, "ship".to_owned()).await
+    async fn middle(cx: &mut Ctx<'_>, tolerates: bool) -> Result<(), Failure> {
+        script::child(cx, "ship".to_owned()).await.map(drop).or_else(|it| if tolerates { Ok(()) } else { Err(it) })
     }
     #[workflow]
-    async fn order(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+    async fn order(cx: &mut Ctx<'_>, tolerates: bool) -> Result<(), Failure> {
         cx.compensate("recall", |mut cx| async move { plain(&mut cx, "recall").await });
-        let _shipping = middle::child(cx).start().await?;
+        let _shipping = middle::child(cx, tolerates).start().await?;
         cx.receive(VERDICT).await.and(Err("refused".into()))
     }
     for (is_cancelled, in_memory) in [(true, 0), (false, 10)] {
@@ -212,7 +212,7 @@ async fn compensations_begin_only_when_every_attached_descendant_has_ended() {
         world.close("ship").await;
         let builder = world.engine().register::<order>().register::<middle>().register::<script>();
         let engine = builder.waiting_in_memory(in_memory).launch().await.unwrap();
-        let run = order::start(&engine, "r").await.unwrap();
+        let run = order::start(&engine, "r", is_cancelled).await.unwrap();
         world.until_any("effects WHERE what = 'ship'").await;
         if is_cancelled {
             run.cancel().await.unwrap();

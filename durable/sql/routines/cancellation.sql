@@ -60,14 +60,16 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 DECLARE
     run    durable.runs;
     moment timestamptz := durable.now();
+    sent   timestamptz;
 BEGIN
     SELECT * INTO run FROM durable.runs WHERE id = of_id AND run_id = origin AND awaits IS NULL AND NOT cut_short;
     IF NOT FOUND THEN
         RETURN NULL;
     ELSIF run.tie = 'attached' THEN
-        PERFORM FROM durable.messages
-        WHERE workflow_id = run.parent_id AND origin = run.parent_origin AND name = '@cancel' AND sent_at BETWEEN run.created_at AND moment;
-        IF FOUND THEN
+        -- Only one of the parent's cancellations counts, and not for the children that it starts afterwards.
+        SELECT sent_at INTO sent FROM durable.messages
+        WHERE workflow_id = run.parent_id AND origin = run.parent_origin AND name = '@cancel' ORDER BY takers DESC, sent_at LIMIT 1;
+        IF sent BETWEEN run.created_at AND moment THEN
             RETURN '{"kind": "cancelled", "message": "the run was cancelled", "permanent": true}';
         END IF;
     END IF;

@@ -15,7 +15,7 @@
 
 -- Whether the operation with this key acts outside its run. One of a kind that is not listed does.
 CREATE OR REPLACE FUNCTION durable.has_effect(key text) RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN key !~ '(^|/)@(now|uuid|patch|patch_from|sleep|woke|deadline|receive|publish|result|callback|fork|compensating)([:#][^/]*)?$';
+RETURN strpos(key, '@') = 0 OR key !~ '(^|/)@(now|uuid|patch|patch_from|sleep|woke|deadline|receive|publish|result|callback|fork|compensating)([:#][^/]*)?$';
 
 -- The path of the compensation that the operation with this key belongs to, or null.
 CREATE OR REPLACE FUNCTION durable.compensation_of(key text) RETURNS text LANGUAGE sql IMMUTABLE
@@ -38,16 +38,21 @@ BEGIN
 END $$;
 
 -- The three rules, in a form that is about as large as the history. An operation, given by its place in `history`, depends on another
--- if they have rows for the same link, the other's is for its outcome, and that has no higher `at`.
-CREATE OR REPLACE FUNCTION durable.links(history durable.checkpoints[])
-RETURNS TABLE (place integer, link bigint, is_outcome boolean, at bigint) LANGUAGE sql IMMUTABLE SET enable_nestloop = off AS $$
+-- if they have rows for the same link, the other's is for its outcome, and that has no higher `at`. `called` orders the operations so that
+-- each comes after those that it depends on.
+--
+-- A sleep or a publication between two branches hands nothing from one to the other. So it counts for the second rule only if it is `chosen`.
+CREATE OR REPLACE FUNCTION durable.links(history durable.checkpoints[], chosen text[])
+RETURNS TABLE (place integer, called bigint, link bigint, is_outcome boolean, at bigint) LANGUAGE sql IMMUTABLE SET enable_nestloop = off AS $$
     WITH operation AS MATERIALIZED (
         SELECT ordinality::integer AS place, key, number, seen, is_late, coalesce(durable.compensation_of(key), '') AS outermost,
                durable.has_effect(key) AS has_effect,
+               strpos(key, '@') > 0 AND key ~ '(^|/)@(sleep|woke|publish|tag):[^/]*$' AND key NOT IN (SELECT unnest(chosen)) AS is_mute,
                -- A late operation's number says when it was written. It stands right after what it saw, and before whatever else saw that.
                (seen << 31) + CASE WHEN is_late THEN number - 1 ELSE 2147483647 END AS called,
                CASE WHEN is_late THEN (seen << 31) + number ELSE number << 31 END AS ended
-        FROM (SELECT *, (build ~ ' [(](late|skipped)[)]$' AND number IS NOT NULL) IS TRUE AS is_late FROM unnest(history) WITH ORDINALITY) c
+        FROM (SELECT key, number, seen, ordinality, (build LIKE ANY ('{"% (late)", "% (skipped)"}') AND number IS NOT NULL) IS TRUE AS is_late
+              FROM unnest(history) WITH ORDINALITY) c
         WHERE seen IS NOT NULL
     ), level AS MATERIALIZED (
         SELECT *, min(called) OVER branch AS began,
@@ -57,55 +62,56 @@ RETURNS TABLE (place integer, link bigint, is_outcome boolean, at bigint) LANGUA
         FROM (SELECT *, coalesce(substr(key, length((b).next_path) + 1), '/') AS name, (b).path COLLATE "C", (b).next_path COLLATE "C"
               FROM (SELECT *, durable.branches_of(key, outermost) AS b FROM operation) o) l
         WINDOW branch AS (PARTITION BY next_path)
-    ), link (place, path, kind, is_outcome, at) AS (
-        SELECT place, path, '1', true, ended FROM level
+    ), link (place, called, path, kind, is_outcome, at) AS (
+        SELECT place, called, path, '1', true, ended FROM level
         UNION ALL
-        SELECT place, path, '1', false, called FROM level WHERE next_path IS NULL
+        SELECT place, called, path, '1', false, called FROM level WHERE next_path IS NULL
         UNION ALL
-        SELECT place, path, '2' || first_step, true, ended FROM level
+        SELECT place, called, path, '2' || first_step, true, ended FROM level WHERE NOT is_mute
         UNION ALL
-        SELECT place, path, '2' || earlier.first_step, false, began
+        SELECT place, called, path, '2' || earlier.first_step, false, began
         FROM level JOIN (SELECT path, first_step, min(ended) AS ended FROM level GROUP BY 1, 2) AS earlier USING (path)
         WHERE next_path IS NOT NULL AND earlier.ended <= began AND (earlier.first_step = '' OR earlier.first_step <> level.first_step)
         UNION ALL
-        SELECT place, outermost, '3' || number, true, 0 FROM operation WHERE NOT is_late
+        SELECT place, called, outermost, '3' || number, true, 0 FROM operation WHERE NOT is_late
         UNION ALL
-        SELECT place, outermost, '3' || seen, false, 0 FROM level
+        SELECT place, called, outermost, '3' || seen, false, 0 FROM level
         WHERE strpos(name, '/') = 0 AND called >> 31 > began >> 31 AND NOT is_late
     )
-    SELECT place, dense_rank() OVER (ORDER BY path COLLATE "C", kind COLLATE "C"), is_outcome, at FROM link WHERE at IS NOT NULL AND kind IS NOT NULL
+    SELECT place, called, dense_rank() OVER (ORDER BY path COLLATE "C", kind COLLATE "C"), is_outcome, at FROM link
+    WHERE at IS NOT NULL AND kind IS NOT NULL
 $$;
 
 -- The keys of the operations that depend on any of `keys` or, unless `forwards`, that any of them depends on.
 CREATE OR REPLACE FUNCTION durable.follow_links(history durable.checkpoints[], keys text[], forwards boolean) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE SET enable_nestloop = off AS $$
 DECLARE
-    places     integer[];
-    links      bigint[];
-    are_starts boolean[];
-    ats        bigint[];
+    direction  integer := CASE WHEN forwards THEN 1 ELSE -1 END;
+    unreached  constant bigint := 9223372036854775807;
     is_given   boolean[];
     is_reached boolean[];
-    newly      integer[];
-    one        integer;
+    -- For each link, the lowest `at` among the operations that have been given or reached so far.
+    lowest     bigint[];
+    l          record;
 BEGIN
     IF cardinality(keys) = 0 THEN
         RETURN keys;
     END IF;
     SELECT array_agg(key IN (SELECT unnest(keys)) ORDER BY ordinality), array_agg(false) INTO is_given, is_reached
     FROM unnest(history) WITH ORDINALITY;
-    SELECT array_agg(place), array_agg(link), array_agg(is_outcome = forwards), array_agg(CASE WHEN forwards THEN at ELSE -at END)
-    INTO places, links, are_starts, ats FROM durable.links(history);
+    -- One sweep is enough, because each operation is judged after all that can lead to it, and before it leads on.
+    FOR l IN
+        SELECT place, link::integer, is_outcome = forwards AS leads_on, at * direction AS at, max(link) OVER () AS links
+        FROM durable.links(history, keys) ORDER BY called * direction, place, leads_on
     LOOP
-        newly := ARRAY(
-            SELECT place FROM (
-                SELECT *, min(at) FILTER (WHERE is_start AND (is_given[place] OR is_reached[place])) OVER (PARTITION BY link) AS first
-                FROM unnest(places, links, are_starts, ats) AS l (place, link, is_start, at)
-            ) l WHERE NOT is_start AND at >= first AND NOT is_reached[place]);
-        EXIT WHEN cardinality(newly) = 0;
-        FOREACH one IN ARRAY newly LOOP
-            is_reached[one] := true;
-        END LOOP;
+        IF lowest IS NULL THEN
+            lowest := array_fill(unreached, ARRAY[l.links::integer]);
+        END IF;
+        IF NOT l.leads_on AND l.at >= lowest[l.link] THEN
+            is_reached[l.place] := true;
+        ELSIF l.leads_on AND l.at < lowest[l.link] AND (is_given[l.place] OR is_reached[l.place]) THEN
+            lowest[l.link] := l.at;
+        END IF;
     END LOOP;
     RETURN ARRAY(SELECT key FROM unnest(history) WITH ORDINALITY WHERE is_reached[ordinality]);
 END $$;
@@ -119,11 +125,14 @@ RETURN ARRAY(SELECT DISTINCT unnest(keys || durable.follow_links(history, keys, 
 CREATE OR REPLACE FUNCTION durable.open_failures(history durable.checkpoints[], left_out text[], also text) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE SET enable_nestloop = off AS $$
 DECLARE
-    effects text[] := ARRAY(
-        SELECT key FROM unnest(history) WHERE durable.has_effect(key) AND error->>'kind' IS DISTINCT FROM 'cancelled'
-        EXCEPT SELECT unnest(left_out));
-    settled text[] := left_out || durable.follow_links(history, effects || also, false);
+    settled text[];
 BEGIN
+    IF NOT EXISTS (SELECT key FROM unnest(history) WHERE error IS NOT NULL EXCEPT SELECT unnest(left_out)) THEN
+        RETURN '{}';
+    END IF;
+    settled := left_out || durable.follow_links(history, also || ARRAY(
+        SELECT key FROM unnest(history) WHERE durable.has_effect(key) AND error->>'kind' IS DISTINCT FROM 'cancelled'
+        EXCEPT SELECT unnest(left_out)), false);
     RETURN ARRAY(
         SELECT key FROM unnest(history) c
         WHERE error IS NOT NULL AND NOT EXISTS (SELECT FROM unnest(settled) s WHERE s = c.key) ORDER BY number);

@@ -1,5 +1,10 @@
 -- Forking. A fork is a new run with another's input, and with its checkpoints apart from a chosen one and those that depend on it.
 
+-- The keys of these starts of children, and of the signals and cancellations that may have been for those children. Nothing else that
+-- came after a start is taken to depend on it, since it gives only an id.
+CREATE OR REPLACE FUNCTION durable.with_messages_to(history durable.checkpoints[], starts text[]) RETURNS text[] LANGUAGE sql IMMUTABLE
+RETURN starts || ARRAY(SELECT key FROM unnest(durable.follow_links(history, starts, true)) key WHERE key ~ '@(signal|cancel):[^/]*$');
+
 -- The keys of the checkpoints that a fork from `target` leaves out. With `despite_undo`, it may keep what compensations have undone.
 CREATE OR REPLACE FUNCTION durable.plan_fork(run durable.runs, history durable.checkpoints[], target durable.checkpoints, despite_undo boolean)
 RETURNS text[] LANGUAGE plpgsql AS $$
@@ -9,8 +14,9 @@ DECLARE
     culprit text;
 BEGIN
     IF durable.compensation_of(target.key) IS NULL AND NOT despite_undo AND durable.is_compensating(run, history) THEN
-        PERFORM durable.refuse(CASE WHEN run.finished_at IS NULL THEN 'its compensations are under way: wait until it has ended'
-            ELSE 'it was terminated during its compensations. Find out what they undid, and then fork even if compensated' END);
+        PERFORM durable.refuse(CASE WHEN run.finished_at IS NULL AND run.status <> 'stalled' THEN 'its compensations are under way: wait until it has ended'
+            ELSE format('it has %s during its compensations. Find out what they undid, and then fork even if compensated',
+                        CASE WHEN run.status = 'stalled' THEN 'stalled' ELSE 'been terminated' END) END);
     END IF;
     IF durable.compensation_of(target.key) IS NULL AND EXISTS (SELECT FROM unnest(undo) key WHERE durable.has_effect(key)) THEN
         -- What went on beside the target, and may have been undone, has to be done again too.
@@ -37,8 +43,8 @@ BEGIN
         END IF;
     END IF;
     -- A fork from the result of a child that completed starts that child anew.
-    IF target.number IS NOT NULL AND target.error IS NULL THEN
-        redone := redone || replace(target.key, '@result:', '@child:');
+    IF target.key ~ '@result:[^/]*$' AND target.number IS NOT NULL AND target.error IS NULL THEN
+        redone := redone || durable.with_messages_to(history, ARRAY[replace(target.key, '@result:', '@child:')]);
     END IF;
     -- A wait that is redone, or was left open, gets a new deadline, unless the run is still in that wait.
     RETURN redone || ARRAY(
@@ -80,13 +86,15 @@ DECLARE
     entry     durable.checkpoints;
     published durable.updates;
 BEGIN
-    -- The copies have no fingerprints, because a step's argument may be made from the run's id, and the fork has another id.
     FOR entry IN SELECT * FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id LOOP
         CONTINUE WHEN kept->entry.key IS NULL;
         entry.build := CASE WHEN entry.number > gap THEN durable.mark_kept(entry.build) ELSE entry.build END;
+        -- A step's argument may be made from the run's id, and the fork has another. So arguments are compared only where they can show
+        -- that a step depends on one that is redone.
+        entry.fingerprint := CASE WHEN entry.build LIKE '% (kept)' THEN entry.fingerprint END;
         INSERT INTO durable.checkpoints
-            (workflow_id, run_id, key, number, output, error, refusal, seen, message, build, attempt, started_at, recorded_at)
-        VALUES (fork.id, fork.run_id, entry.key, entry.number, entry.output, entry.error, entry.refusal, entry.seen,
+            (workflow_id, run_id, key, number, output, error, refusal, fingerprint, seen, message, build, attempt, started_at, recorded_at)
+        VALUES (fork.id, fork.run_id, entry.key, entry.number, entry.output, entry.error, entry.refusal, entry.fingerprint, entry.seen,
                 entry.message, entry.build, entry.attempt, entry.started_at, entry.recorded_at);
         IF entry.key ~ '(^|/)@callback:[^/]*$' THEN
             UPDATE durable.callbacks SET workflow_id = fork.id, run_id = fork.run_id, is_dropped = false WHERE token = entry.output #>> '{}';
@@ -134,22 +142,31 @@ BEGIN
     END LOOP;
 END $$;
 
--- A step that was under way when the run stopped, or that timed out, may have had its effect. If it does not depend on what is
--- redone, it must have the same idempotency key in the fork. The record `@fork` says which do (see src/replay/history/inherited.rs).
-CREATE OR REPLACE FUNCTION durable.inherit_keys(run durable.runs, fork durable.runs, history durable.checkpoints[], redone text[], from_key text)
+-- Writes the record `@fork`, by which a replay knows which steps keep the idempotency keys that they had in `run`. See
+-- src/replay/history/inherited.rs.
+CREATE OR REPLACE FUNCTION durable.note_original(run durable.runs, fork durable.runs, history durable.checkpoints[], redone text[], from_key text)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    moment  timestamptz := durable.now();
-    earlier jsonb;
+    moment    timestamptz := durable.now();
+    originals jsonb := '[]';
+    earlier   jsonb;
+    failure   jsonb;
 BEGIN
-    SELECT output INTO earlier FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id AND key = '@fork';
-    earlier := jsonb_build_array(jsonb_build_object(
-        'run_id', run.run_id,
-        'through', (SELECT coalesce(max(number), 0) FROM durable.pick(history, redone, false)),
-        'renewed', ARRAY(SELECT key FROM durable.pick(history, redone, true) WHERE durable.has_effect(key)
-                         AND (key = from_key OR coalesce(error->>'kind', '') NOT IN ('timeout', 'panic', 'cancelled')))
-    )) || coalesce(earlier, '[]');
-    INSERT INTO durable.checkpoints (workflow_id, run_id, key, output, recorded_at) VALUES (fork.id, fork.run_id, '@fork', earlier, moment);
+    -- A second fork is there to do things again, and must not share keys with the first.
+    IF run.status <> 'completed' AND durable.forked_as(run.id) IS NULL THEN
+        SELECT output INTO earlier FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id AND key = '@fork';
+        SELECT error INTO failure FROM durable.results WHERE workflow_id = run.id AND run_id = run.run_id;
+        originals := jsonb_build_array(jsonb_build_object(
+            'run_id', run.run_id,
+            'chosen', from_key,
+            'through', (SELECT coalesce(max(number), 0) FROM durable.pick(history, redone, false)),
+            'renewed', ARRAY(SELECT key FROM durable.pick(history, redone, true) WHERE durable.has_effect(key)
+                             AND (key = from_key OR coalesce(error->>'kind', '') NOT IN ('timeout', 'panic', 'cancelled'))),
+            'compensated', ARRAY(SELECT DISTINCT split_part(key, '@undo:', 1) FROM unnest(history) WHERE key ~ '@undo:' AND durable.has_effect(key)),
+            'was_cut_short', run.cut_short OR run.token IS NOT NULL OR failure->>'kind' IS NOT DISTINCT FROM 'terminated'
+        )) || coalesce(earlier, '[]');
+    END IF;
+    INSERT INTO durable.checkpoints (workflow_id, run_id, key, output, recorded_at) VALUES (fork.id, fork.run_id, '@fork', originals, moment);
 END $$;
 
 -- Queues `fork_id` as a fork of `run` from the step `from_key`, and returns what runs again. The caller has locked the run, and must
@@ -169,12 +186,10 @@ BEGIN
     END IF;
     redone := durable.plan_fork(run, history, target, despite_undo);
 
-    SELECT error INTO given FROM durable.results WHERE workflow_id = run.id AND run_id = run.run_id;
     fork.run_id := gen_random_uuid();
-    fork.cut_short := run.cut_short OR run.token IS NOT NULL OR given->>'kind' IS NOT DISTINCT FROM 'terminated';
-    INSERT INTO durable.runs (id, run_id, origin, name, queue, limit_key, priority, status, due_at, created_at, scheduled_for, cut_short)
+    INSERT INTO durable.runs (id, run_id, origin, name, queue, limit_key, priority, status, due_at, created_at, scheduled_for)
     VALUES (fork_id, fork.run_id, fork.run_id, run.name, run.queue, run.limit_key, run.priority, 'queued', durable.now(),
-            durable.now(), run.scheduled_for, fork.cut_short)
+            durable.now(), run.scheduled_for)
     ON CONFLICT (id) DO NOTHING RETURNING * INTO fork;
     PERFORM durable.refuse(format('the id %s is taken', to_json(fork_id))) WHERE NOT FOUND;
     SELECT input INTO given FROM durable.inputs WHERE workflow_id = run.id AND run_id = run.run_id;
@@ -183,20 +198,21 @@ BEGIN
     -- This locks the children, so none can end between here and the copying of their results.
     PERFORM durable.await_children(run.id);
     SELECT * INTO children FROM durable.mend_children(run, fork, history, redone, true, from_key);
-    redone := redone || children.anew;
+    redone := redone || durable.with_messages_to(history, children.anew);
     -- A claim looks for held children only if the run has started.
     UPDATE durable.runs SET holds_children = true, started_at = created_at WHERE id = fork_id AND children.holds;
     PERFORM durable.copy_history(run, fork, history, redone);
     PERFORM durable.copy_messages(run, fork, history, redone, from_key, children.outdated);
-    -- A second fork is there to do things again, and must not share keys with the first.
-    IF run.status <> 'completed' AND durable.forked_as(run.id) IS NULL THEN
-        PERFORM durable.inherit_keys(run, fork, history, redone, from_key);
-    END IF;
+    PERFORM durable.note_original(run, fork, history, redone, from_key);
     IF run.finished_at IS NULL THEN
         UPDATE durable.dedupe_keys SET workflow_id = fork_id, origin = fork.origin WHERE workflow_id = run.id AND origin = run.origin;
     END IF;
     PERFORM durable.note_key_changes(ARRAY[fork_id]), durable.commit_as_one();
-    RETURN durable.describe_redone(run.id, history, redone, from_key) || children.listed;
+    RETURN durable.describe_redone(run.id, history, redone, from_key) || children.listed
+        || ARRAY(SELECT durable.describe_children(ARRAY(SELECT c FROM durable.pick(history, redone, true) c WHERE durable.compensation_of(key) IS NULL)))
+        || ARRAY(SELECT jsonb_build_object('run', run.id, 'key', key, 'had_succeeded', true, 'list', 'maybe_undone')
+                 FROM durable.pick(history, redone, false)
+                 WHERE durable.compensation_of(from_key) IS NULL AND key IN (SELECT key FROM durable.undone_effects(history)) ORDER BY number);
 END $$;
 
 -- Refuses to fork an unfinished run whose work the fork could not take over.

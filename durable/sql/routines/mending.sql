@@ -44,9 +44,25 @@ CREATE OR REPLACE FUNCTION durable.describe_redone(of_id text, history durable.c
 LANGUAGE sql IMMUTABLE RETURN ARRAY(
     SELECT jsonb_build_object(
         'run', of_id, 'key', key, 'had_succeeded', error IS NULL AND number IS NOT NULL OR refusal IS NOT NULL,
-        'is_certain', durable.compensation_of(key) IS NULL OR every(durable.compensation_of(key) IS NOT NULL) OVER ())
+        'list', CASE WHEN durable.compensation_of(key) IS NULL OR every(durable.compensation_of(key) IS NOT NULL) OVER ()
+                     THEN 'steps' ELSE 'compensations' END)
     FROM durable.pick(history, redone, true)
     WHERE durable.has_effect(key) OR key = chosen OR error IS NOT NULL AND key !~ '@result:[^/]*$' ORDER BY number);
+
+-- The same for all that these children have done, and their own children, since those are started anew.
+CREATE OR REPLACE FUNCTION durable.describe_children(starts durable.checkpoints[]) RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    child_id text;
+    child    durable.runs;
+    done     durable.checkpoints[];
+BEGIN
+    FOR child_id IN SELECT output #>> '{}' FROM unnest(starts) WHERE key ~ '@child:[^/]*$' AND output IS NOT NULL ORDER BY number LOOP
+        SELECT * INTO child FROM durable.runs WHERE id = child_id;
+        done := ARRAY(SELECT c FROM unnest(durable.outline_of(child)) c WHERE error IS NULL AND durable.compensation_of(key) IS NULL);
+        RETURN QUERY SELECT unnest(durable.describe_redone(child_id, done, ARRAY(SELECT key FROM unnest(done)), NULL));
+        RETURN QUERY SELECT durable.describe_children(done);
+    END LOOP;
+END $$;
 
 -- Whether the run has begun its compensations and has not ended them, so that one may have had its effect without a checkpoint.
 CREATE OR REPLACE FUNCTION durable.is_compensating(run durable.runs, history durable.checkpoints[]) RETURNS boolean LANGUAGE plpgsql AS $$

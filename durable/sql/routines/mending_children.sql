@@ -81,7 +81,8 @@ BEGIN
         END IF;
 
         IF obstacle IS NOT NULL AND NOT for_fork THEN
-            PERFORM durable.refuse(format('its child %s cannot be retried (%s): fork the run from %s',
+            PERFORM durable.refuse(format('its child %s cannot be retried (%s): mend that child and supply its result as %3$s, or fork '
+                                          'the run from %3$s, which may start the child anew',
                                           to_json(start.id), split_part(obstacle, ': ', 1), to_json(start.result_key)));
         ELSIF obstacle IS NOT NULL AND heir.id <> parent.id AND (is_undone OR start.result_key = chosen) THEN
             anew := array_append(anew, start.start_key);

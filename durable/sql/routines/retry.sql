@@ -39,11 +39,14 @@ BEGIN
         -- A compensation can also fail in its own code, or act on a step's failure.
         is_undone := coalesce(failure->>'causes', '') !~ 'the compensation .* failed too';
         IF is_undone OR NOT durable.may_have_new_code(run, history) THEN
-            refusal := format('its compensation %s has run: fork it from %s', to_json(undo), to_json(coalesce(
+            refusal := format('its compensation %s has run: fork it from %s or, if they undid an earlier step too, from that', to_json(undo), to_json(coalesce(
                 (SELECT key FROM unnest(history) WHERE durable.compensation_of(key) IS NOT NULL AND error IS NOT NULL AND NOT is_undone ORDER BY number LIMIT 1),
                 (SELECT key FROM durable.undone_effects(history) WHERE is_likely ORDER BY number LIMIT 1),
                 (SELECT key FROM unnest(history) ORDER BY number LIMIT 1))));
         END IF;
+        is_undone := is_undone AND NOT EXISTS (
+            SELECT key FROM unnest(history) WHERE durable.has_effect(key) AND error IS NULL AND durable.compensation_of(key) IS NULL
+            EXCEPT SELECT key FROM durable.undone_effects(history) WHERE is_likely);
     ELSIF undo IS NULL THEN
         -- The failure that ended the run may be one that it has acted on.
         SELECT min(key) FILTER (WHERE place = 1) INTO handled FROM (
@@ -57,9 +60,9 @@ BEGIN
                     SELECT to_json(key) FROM unnest(history) WHERE key !~ '@(sleep|deadline|publish):[^/]*$|@undo:|@compensating' AND number IS NOT NULL ORDER BY number DESC LIMIT 1), '');
         END IF;
         IF handled IS NOT NULL THEN
-            refusal := format('%s began after %s failed: fork it from %2$s, which repeats what followed from that', (
-                SELECT to_json(key) FROM durable.pick(history, durable.follow_links(history, ARRAY[handled], true), true)
-                WHERE durable.has_effect(key) ORDER BY number LIMIT 1), to_json(handled));
+            SELECT format('%s began after %s failed: fork it from %2$s, which repeats %3$s of the steps that succeeded',
+                          to_json((array_agg(key ORDER BY number))[1]), to_json(handled), count(*) FILTER (WHERE error IS NULL))
+            INTO refusal FROM durable.pick(history, durable.follow_links(history, ARRAY[handled], true), true) WHERE durable.has_effect(key);
         END IF;
     END IF;
 

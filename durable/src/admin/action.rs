@@ -33,9 +33,11 @@ pub struct Outcome {
     pub steps: Vec<Redone>,
     /// The steps of compensations that have run, and that run again if the fork fails.
     pub compensations: Vec<Redone>,
+    /// The steps that a fork keeps and does not repeat, although a compensation that has run may have undone them.
+    pub maybe_undone: Vec<Redone>,
 }
 
-/// A step that runs again. It may also be a wait, or the start of a child, which then does all its work anew.
+/// A step that runs again. It may also be a wait, or the start of a child.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Redone {
@@ -52,12 +54,20 @@ pub struct Redone {
 struct Listed {
     #[serde(flatten)]
     step: Redone,
-    is_certain: bool,
+    /// The name of the field of [`Outcome`] that it belongs in.
+    list: String,
 }
 
 impl Outcome {
     pub(crate) fn refused(id: &str, reason: String) -> Self {
-        Self { id: id.to_owned(), refusal: Some(reason), fork_id: None, steps: Vec::new(), compensations: Vec::new() }
+        Self {
+            id: id.to_owned(),
+            refusal: Some(reason),
+            fork_id: None,
+            steps: Vec::new(),
+            compensations: Vec::new(),
+            maybe_undone: Vec::new(),
+        }
     }
 }
 
@@ -119,10 +129,8 @@ impl Admin {
         let Some((mut refusal, fork_id, listed)) = acted else { return Ok(None) };
         let listed: Vec<Listed> = serde_json::from_str(&listed)
             .map_err(|error| Error::Decode { id: id.to_owned(), reason: error.to_string() })?;
-        let (mut steps, mut compensations) = (Vec::new(), Vec::new());
-        for Listed { step, is_certain } in listed {
-            if is_certain { &mut steps } else { &mut compensations }.push(step);
-        }
+        let [steps, compensations, maybe_undone] = ["steps", "compensations", "maybe_undone"]
+            .map(|name| listed.iter().filter(|it| it.list == name).map(|it| it.step.clone()).collect());
         if refusal.is_none() && !is_dry_run {
             self.engine.wakeups().broadcast(Wakeup::ALL);
             if action.name() == "terminate" {
@@ -132,6 +140,6 @@ impl Admin {
                 refusal = ended.map(|status| format!("it finished as {status} before the request reached it"));
             }
         }
-        Ok(Some(Outcome { id: id.to_owned(), refusal, fork_id, steps, compensations }))
+        Ok(Some(Outcome { id: id.to_owned(), refusal, fork_id, steps, compensations, maybe_undone }))
     }
 }

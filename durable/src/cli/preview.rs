@@ -19,7 +19,8 @@ pub struct Preview {
 pub fn lines(outcome: &Outcome) -> impl Iterator<Item = String> {
     let steps = outcome.steps.iter().map(|it| (if it.had_succeeded { "repeats" } else { "tries again" }, it));
     let compensations = outcome.compensations.iter().map(|it| ("may compensate again with", it));
-    steps.chain(compensations).map(|(verb, Redone { run, key, .. })| match *run == outcome.id {
+    let undone = outcome.maybe_undone.iter().map(|it| ("keeps, although a compensation may have undone it,", it));
+    undone.chain(steps).chain(compensations).map(|(verb, Redone { run, key, .. })| match *run == outcome.id {
         true => format!("{verb} {key}"),
         false => format!("{verb} {key} in {run}"),
     })
@@ -29,7 +30,7 @@ impl Preview {
     pub fn add(&mut self, outcome: &Outcome) {
         let room = SHOWN - self.first_lines.len();
         self.first_lines.extend(lines(outcome).take(room).map(|line| format!("{}  {line}", outcome.id)));
-        self.lines += outcome.steps.len() + outcome.compensations.len();
+        self.lines += outcome.steps.len() + outcome.compensations.len() + outcome.maybe_undone.len();
         self.repeats += outcome.steps.iter().filter(|step| step.had_succeeded).count();
     }
 

@@ -95,7 +95,10 @@ fn run<W: Workflow>(mut cx: Ctx<'static>, input: String, size_limit: usize) -> B
         let returned = W::run(&mut cx, input).await.map(|output| (W::OUTPUT.encode)(&output, size_limit));
         cx.forget_dropped();
         match returned {
-            Ok(Ok(json)) => Release::Completed(json.into()),
+            Ok(Ok(json)) => {
+                cx.outlast_children().await;
+                Release::Completed(json.into())
+            }
             Ok(Err(refusal)) => Release::Stalled(Stall::for_operator(&format!(
                 "the workflow's result cannot be stored: {refusal}. Change the workflow, then resume"
             ))),

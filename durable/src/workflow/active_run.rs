@@ -3,6 +3,7 @@
 use std::any::{Any, TypeId};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
@@ -32,6 +33,8 @@ pub(crate) struct ActiveRun {
     pub scheduled_for: Option<i64>,
     /// Whether the run has a parent, which may be waiting for it to end.
     pub is_child: bool,
+    /// Whether the workflow has failed with compensations to run.
+    pub has_compensations: AtomicBool,
     pub replay: ReplayState<Grant>,
     pub publisher: Publisher,
 }
@@ -46,7 +49,16 @@ impl ActiveRun {
     ) -> Self {
         let replay = ReplayState::new(history, environment.history_limit);
         let publisher = Publisher::new(environment.store.clone(), fence.clone());
-        Self { fence, environment, workflow, scheduled_for, is_child: false, replay, publisher }
+        Self {
+            fence,
+            environment,
+            workflow,
+            scheduled_for,
+            is_child: false,
+            has_compensations: false.into(),
+            replay,
+            publisher,
+        }
     }
 
     /// Tells the replay that an operation's outcome has committed, unless the test kit crashes the worker here.

@@ -156,12 +156,16 @@ impl<'run> Ctx<'run> {
             let (mut items, mut running) = (items.into_iter().enumerate(), FuturesUnordered::new());
             let (cancellation, mut first_failure) = (Arc::new(OnceLock::new()), None);
             loop {
-                while cancellation.get().is_none()
-                    && first_failure.is_none()
-                    && running.len() < limit
+                while running.len() < limit
                     && let Some((index, (key, item))) = items.next()
                 {
                     let mut cx = all.branch(key);
+                    // An item that had begun before a retry or a fork is still under way, and may have compensations to register.
+                    if (cancellation.get().is_some() || first_failure.is_some())
+                        && !cx.run.replay.is_kept(cx.keys.path())
+                    {
+                        continue;
+                    }
                     cx.scope = Some(Scope::new(seen, cx.scope.take()));
                     let (cancellation, outer) = (cancellation.clone(), cx.item.take());
                     cx.item = Some(Arc::new(Item { cancellation, has_received: AtomicBool::new(false), outer }));

@@ -108,11 +108,13 @@ impl<'run> Ctx<'run> {
 
     /// The id that the run was started with.
     pub fn workflow_id(&self) -> &str {
+        self.run.replay.note_id_read();
         &self.run.fence.id
     }
 
     /// What tells this run from any other that has had, or will have, the same id.
     pub fn run_id(&self) -> Uuid {
+        self.run.replay.note_id_read();
         self.run.fence.run_id
     }
 

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -66,6 +67,13 @@ impl<'run> Ctx<'run> {
         Ctx { shielded: true, ..self.branch(key) }
     }
 
+    /// A child that completes although it was cancelled still waits for its own children, as it does in [`unwind`](Self::unwind).
+    pub(crate) async fn outlast_children(&self) {
+        if self.run.is_child && self.run.replay.was_cancelled() {
+            poll_fn(|cx| self.run.replay.poll_children_ended(cx.waker())).await;
+        }
+    }
+
     /// Runs the compensations, newest first. Returns `failure`, with each compensation's failure added as a cause.
     ///
     /// A compensation must not be followed by an effect of a descendant. So the attached children end first, and a child waits
@@ -77,6 +85,7 @@ impl<'run> Ctx<'run> {
         }
         // Nothing else is written before a step runs, and a fork must not keep what a compensation may be undoing.
         if !compensations.is_empty() {
+            self.run.has_compensations.store(true, Relaxed);
             let _: Result<bool, Failure> = self.perform("@compensating", Task::Patch(true)).await;
         }
         for (name, undo) in compensations.into_iter().rev() {

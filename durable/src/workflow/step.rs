@@ -128,8 +128,8 @@ impl<T> Step<T> {
         }
         let shielded = cx.shielded || !task.can_fail();
         let item = cx.item.clone().filter(|_| !shielded);
-        let outcome =
-            item.as_ref().and_then(|item| item.pending_cancellation()).map(|it| Content::Error(it.to_json().into()));
+        let cancellation = item.as_ref().and_then(|item| item.pending_cancellation());
+        let outcome = cancellation.filter(|_| !run.replay.is_kept(&key)).map(|it| Content::Error(it.to_json().into()));
         let (path, scope) = (cx.keys.path().clone(), cx.scope.clone());
         let (seen, accepts) = (scope.as_deref().map(Scope::seen), codec.accepts);
         let (op, seen) = match outcome {

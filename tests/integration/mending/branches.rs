@@ -53,6 +53,15 @@ async fn batch(cx: &mut Ctx<'_>, how: String, reports: bool) -> Result<(), Failu
             let limit = ["loop", "stream", "", "join"].iter().position(|it| *it == how).unwrap() + 1;
             stream::iter(each).buffer_unordered(limit).collect().await
         }
+        "loop with progress" => {
+            let mut results = Vec::new();
+            for n in 0..4 {
+                results.push(work(cx.branch(n), n).await);
+                cx.publish(PAID, "more".to_owned()).await;
+                cx.sleep("pause", Duration::ZERO).await?;
+            }
+            results
+        }
         "started together" => {
             let (mut children, mut results) = (Vec::new(), Vec::new());
             for n in 0..4 {
@@ -71,8 +80,19 @@ async fn batch(cx: &mut Ctx<'_>, how: String, reports: bool) -> Result<(), Failu
     results.into_iter().collect()
 }
 
-const WAYS: [&str; 10] =
-    ["narrow", "wide", "unlike items", "nested", "stops", "loop", "stream", "join", "children", "started together"];
+const WAYS: [&str; 11] = [
+    "narrow",
+    "wide",
+    "unlike items",
+    "nested",
+    "stops",
+    "loop",
+    "loop with progress",
+    "stream",
+    "join",
+    "children",
+    "started together",
+];
 const ALL_ONCE: &str = "0a 0b 1a 1b 2a 2b 3a 3b";
 
 /// Makes the first payment of item 0 and the second of item 1 fail, and removes the cause.
@@ -234,12 +254,16 @@ async fn a_kept_step_that_turns_out_to_depend_on_the_retried_one_stalls_the_run(
     }
     let world = World::new().await;
     let engine = world.worker::<chained>().await;
-    for (id, skips, why) in [("a", false, "other arguments"), ("b", true, "without reaching")] {
+    for (id, skips, why) in
+        [("a", false, "other arguments"), ("b", true, "without reaching"), ("forked", false, "other arguments")]
+    {
         world.close("broken first").await;
         let run = chained::start(&engine, id, skips).await.unwrap();
         failure(&run).await;
         world.open("broken first").await;
-        run.retry().await.unwrap();
+        let action = if id == "forked" { Action::fork("first/pay") } else { Action::retry() };
+        let id = &act(&engine, id, action).await.fork_id.unwrap_or_else(|| id.to_owned());
+        let run = chained::handle(&engine, id);
         assert_has!(stall(&run).await, "\"second/pay\"", why);
         let fork = act(&engine, id, Action::fork("second/pay")).await.fork_id.unwrap();
         cancellation(&run).await;
@@ -263,4 +287,88 @@ async fn retried_runs_and_forks_wait_for_their_queues_rate() {
     assert_eq!(payments(&world).await, "");
     soon(kit.advance(Duration::from_secs(3601))).await.unwrap();
     assert_eq!(payments(&world).await, "0a 0a 0b 0b");
+}
+
+#[tokio::test]
+async fn a_fork_keeps_the_items_whose_arguments_have_the_runs_id_in_them() {
+    #[workflow]
+    async fn referenced(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        let each = |mut cx, n| async move {
+            let reference = format!("{}/{n}", Ctx::workflow_id(&cx));
+            pay(&mut cx, &reference).await
+        };
+        cx.try_fan_out("each", 1, 0..2, |n| *n, each).await.map(drop)
+    }
+    let world = World::new().await;
+    let engine = world.worker::<referenced>().await;
+    soon(referenced::start(&engine, "r").await.unwrap().result()).await.unwrap();
+    act(&engine, "r", Action::fork("each/0/pay")).await;
+    soon(referenced::handle(&engine, "r-fork").result()).await.unwrap();
+    assert_eq!(payments(&world).await, "r-fork/0 r/0 r/1");
+}
+
+#[tokio::test]
+async fn a_child_that_is_started_anew_gets_its_parents_signal_again() {
+    #[workflow]
+    async fn listener(cx: &mut Ctx<'_>) -> Result<String, Failure> {
+        cx.receive(ANSWER).await
+    }
+    #[workflow]
+    async fn speaker(cx: &mut Ctx<'_>) -> Result<String, Failure> {
+        let child = listener::child(cx).start().await?;
+        cx.signal(child.id(), ANSWER, "heard".to_owned()).await?;
+        child.result(cx).await
+    }
+    let world = World::new().await;
+    let engine = world.engine().register::<speaker>().register::<listener>().launch().await.unwrap();
+    soon(speaker::start(&engine, "r").await.unwrap().result()).await.unwrap();
+    act(&engine, "r", Action::fork("@result:listener")).await;
+    assert_eq!(soon(speaker::handle(&engine, "r-fork").result()).await.unwrap(), "heard");
+}
+
+#[tokio::test]
+async fn an_item_of_a_loop_that_is_under_way_keeps_its_key_in_a_fork_from_an_earlier_item() {
+    let world = World::new().await;
+    let engine = worker(&world).await;
+    for under_way in ["2a", "2b"] {
+        world.sql(&format!("TRUNCATE effects; INSERT INTO gates VALUES ('broken 0a'), ('{under_way}')")).await;
+        batch::start(&engine, under_way, "loop".to_owned(), false).await.unwrap();
+        world.until_any(&format!("effects WHERE what ~ '^{under_way}'")).await;
+        world.open("broken 0a").await;
+        let fork = act(&engine, under_way, Action::fork("0/pay")).await.fork_id.unwrap();
+        world.until_any(&format!("effects WHERE run = '{fork}' AND what ~ '^{under_way}'")).await;
+        world.open(under_way).await;
+        soon(batch::handle(&engine, fork).result()).await.unwrap();
+        assert_eq!(payments(&world).await, ALL_ONCE);
+    }
+}
+
+#[tokio::test]
+async fn a_late_step_stands_where_the_code_has_it_and_not_where_it_was_recorded() {
+    #[workflow(name = "edited")]
+    async fn before(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        pay(cx, "first").await?;
+        pay(cx, "second").await?;
+        cx.receive(ANSWER).await.map(drop)
+    }
+    #[workflow(name = "edited")]
+    async fn after(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        pay(cx, "first").await?;
+        check(cx).await?;
+        pay(cx, "second").await?;
+        cx.receive(ANSWER).await.map(drop)
+    }
+    let world = World::new().await;
+    let old = world.engine().register::<before>().build_id("old").launch().await.unwrap();
+    let run = before::start(&old, "r").await.unwrap();
+    world.until_suspended("r").await;
+    old.shutdown().await;
+    let new = world.engine().register::<after>().build_id("new").launch().await.unwrap();
+    run.signal(ANSWER, String::new()).await.unwrap();
+    soon(run.result()).await.unwrap();
+    assert_eq!(world.texts("SELECT key FROM durable.steps WHERE late = 'ran'").await, ["check"]);
+    for (key, repeated) in [("pay#2", "pay#2!"), ("check", "check! pay#2!"), ("pay", "check! pay! pay#2!")] {
+        assert_eq!(listed(&act(&new, "r", Action::fork_as(key, key)).await), repeated);
+        soon(after::handle(&new, key).result()).await.unwrap();
+    }
 }

@@ -15,6 +15,7 @@ fn undo_later(cx: &mut Ctx<'_>, label: &str) {
 }
 
 /// In its plan, `+a` pays and then registers a compensation, `-a` does so the other way round, and `*a` is a fan-out of two `+`.
+/// `!a` only registers, `&a,b` pays both at once, `?` waits, and `^` starts a child for each plan.
 #[workflow]
 async fn saga(cx: &mut Ctx<'_>, plan: String) -> Result<(), Failure> {
     for word in plan.split_whitespace() {
@@ -30,6 +31,12 @@ async fn saga(cx: &mut Ctx<'_>, plan: String) -> Result<(), Failure> {
                 };
                 cx.try_fan_out("each", 1, [format!("{label}1"), format!("{label}2")], String::clone, each).await?;
             }
+            ("&", labels) => {
+                let ((one, other), mut a, mut b) = (labels.split_once(',').unwrap(), cx.branch("a"), cx.branch("b"));
+                let fails_later = async { b.receive(GO).await.and(pay(&mut b, other).await) };
+                tokio::try_join!(pay(&mut a, one), fails_later)?;
+            }
+            ("!", label) => undo_later(cx, label),
             ("?", _) => cx.receive(GO).await?,
             ("^", plans) => {
                 let each = |mut cx, plan: &str| {
@@ -116,7 +123,7 @@ async fn a_run_is_not_forked_while_its_first_compensation_is_under_way() {
     world.until_any("effects WHERE what ~ '^un-a'").await;
     assert_has!(refusal(&engine, "r", Action::fork("pay#2")).await, "compensations are under way");
     run.terminate().await.unwrap();
-    assert_has!(refusal(&engine, "r", Action::fork("pay#2")).await, "terminated during its compensations");
+    assert_has!(refusal(&engine, "r", Action::fork("pay#2")).await, "been terminated during its compensations");
 }
 
 #[tokio::test]
@@ -129,7 +136,70 @@ async fn one_fork_starts_anew_the_children_that_undid_their_work_and_retries_the
     let key = "child/+a,z/@result:saga";
     assert_has!(refusal(&engine, "r", Action::retry()).await, "cannot be retried", "@result:saga");
     let outcome = act(&engine, "r", Action::fork(key)).await;
-    assert_eq!(listed(&outcome), format!("child/+a,z/@child:saga! {key} child/+b,z/@child:saga! pay#2"));
+    assert_eq!(listed(&outcome), format!("child/+a,z/@child:saga! {key} child/+b,z/@child:saga! pay! pay! pay#2"));
     soon(saga::handle(&engine, "r-fork").result()).await.unwrap();
     assert_eq!(payments(&world).await, "a a b b c d un-a un-b z z z");
+}
+
+#[tokio::test]
+async fn a_step_that_was_dropped_and_then_undone_has_a_new_key_in_the_fork() {
+    let world = World::new().await;
+    let engine = world.worker::<saga>().await;
+    world.sql("INSERT INTO gates VALUES ('broken z'), ('a')").await;
+    let run = saga::start(&engine, "r", "!a &a,z".to_owned()).await.unwrap();
+    world.until_any("effects WHERE what ~ '^a under'").await;
+    run.signal(GO, ()).await.unwrap();
+    failure(&run).await;
+    world.sql("TRUNCATE gates").await;
+    act(&engine, "r", Action::fork("b/pay")).await;
+    soon(saga::handle(&engine, "r-fork").result()).await.unwrap();
+    assert_eq!(payments(&world).await, "a a un-a z");
+}
+
+#[tokio::test]
+async fn a_dry_run_lists_the_kept_steps_that_a_compensation_may_have_undone() {
+    let world = World::new().await;
+    let engine = world.worker::<saga>().await;
+    world.close("broken z").await;
+    failure(&saga::start(&engine, "r", "charge +fee z".to_owned()).await.unwrap()).await;
+    let kept = act(&engine, "r", Action::fork("pay#2")).await.maybe_undone;
+    assert_eq!(kept.iter().map(|it| &*it.key).collect::<Vec<_>>(), ["pay"]);
+}
+
+#[tokio::test]
+async fn a_fork_that_is_cancelled_undoes_the_items_that_it_has_kept_and_repeats_nothing_if_it_has_not_begun() {
+    let world = World::new().await;
+    let (worker, client) = (world.worker::<saga>().await, world.client().await);
+    for (id, plan) in [("r", "*a ?"), ("s", "v w ?")] {
+        saga::start(&client, id, plan.to_owned()).await.unwrap();
+        world.until_suspended(id).await;
+    }
+    world.close("a1").await;
+    act(&client, "r", Action::fork("each/a1/pay")).await;
+    world.until_any("effects WHERE run = 'r-fork'").await;
+    saga::handle(&client, "r-fork").cancel().await.unwrap();
+    world.until_any("durable.runs WHERE id = 'r-fork' AND wakes > 0").await;
+    world.open("a1").await;
+    let _ = soon(saga::handle(&client, "r-fork").result()).await;
+    worker.shutdown().await;
+
+    saga::handle(&client, "s").terminate().await.unwrap();
+    act(&client, "s", Action::fork("pay#2")).await;
+    saga::handle(&client, "s-fork").cancel().await.unwrap();
+    let _worker = world.worker::<saga>().await;
+    cancellation(&saga::handle(&client, "s-fork")).await;
+    assert_eq!(payments(&world).await, "a1 a1 a2 un-a1 un-a2 v w");
+}
+
+#[tokio::test]
+async fn a_child_that_has_undone_only_some_of_its_work_is_not_started_anew_unless_it_is_chosen() {
+    let world = World::new().await;
+    let engine = world.worker::<saga>().await;
+    world.close("broken z").await;
+    failure(&saga::start(&engine, "r", "^z|wage,x,+lock,z".to_owned()).await.unwrap()).await;
+    world.open("broken z").await;
+    assert_has!(refusal(&engine, "r", Action::retry()).await, "supply its result");
+    act(&engine, "r", Action::fork("child/z/@result:saga")).await;
+    failure(&saga::handle(&engine, "r-fork")).await;
+    assert_eq!(payments(&world).await, "lock un-lock wage x z");
 }

@@ -41,7 +41,7 @@ export async function get(path, params = {}) {
   return JSON.parse(await request(address(path, params)));
 }
 
-/** @param {string} path @param {Params} body @returns {Promise<{ id?: string, fork_id?: string | null, answer?: string | null, steps?: Redone[], compensations?: Redone[] }>} */
+/** @param {string} path @param {Params} body @returns {Promise<{ id?: string, fork_id?: string | null, answer?: string | null, steps?: Redone[], compensations?: Redone[], maybe_undone?: Redone[] }>} */
 export async function post(path, body) {
   const headers = { "content-type": "application/json", "x-durable-action": "1" };
   return JSON.parse(await request(address(path), { method: "POST", headers, body: JSON.stringify(body) }));

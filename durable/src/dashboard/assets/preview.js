@@ -26,20 +26,21 @@ export class Preview {
     const dryRun = { action, id, key, new_id, even_if_compensated, json: "null", dry_run: true };
     const asked = (this.#asked = JSON.stringify(dryRun));
     if (action !== "retry" && !key) return false;
-    const { steps = [], compensations = [] } = await post("run", dryRun).catch((error) => {
+    const { steps = [], compensations = [], maybe_undone = [] } = await post("run", dryRun).catch((error) => {
       if (asked === this.#asked) this.#show("", null);
       throw error;
     });
     if (asked !== this.#asked) return false;
     const repeated = steps.filter((step) => step.had_succeeded);
-    const answer = JSON.stringify([steps, compensations]);
+    const answer = JSON.stringify([steps, compensations, maybe_undone]);
     const wasShown = answer === this.#shown;
     this.#show(answer, [
+      list("Kept, although a compensation may have undone them", maybe_undone, String(id)),
       list("Succeeded before, and will be repeated", repeated, String(id)),
       list("Will be tried again", steps.filter((step) => !step.had_succeeded), String(id)),
       list("Compensations that may run again", compensations, String(id)),
     ]);
-    return wasShown || repeated.length + compensations.length === 0;
+    return wasShown || repeated.length + compensations.length + maybe_undone.length === 0;
   }
 
   /** @param {string} answer @param {Content} content */

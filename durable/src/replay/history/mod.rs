@@ -12,11 +12,11 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use inherited::{FORK, Original};
+use inherited::Originals;
 pub(super) use past::Doubt;
 
 use super::edits::{Rules, Uses, has_effect};
-use super::keys::split;
+use super::keys::{paths, split};
 use super::positions::Positions;
 use crate::model::{Checkpoint, Content, Loaded, Retrying, Stall, Timing};
 
@@ -69,7 +69,12 @@ pub(crate) struct History {
     last_delivered: i64,
     /// For each patch, by record name, whether the run takes the new code.
     patches: HashMap<String, bool>,
-    originals: Vec<Original>,
+    /// `None` unless the run is a fork.
+    originals: Option<Originals>,
+    /// Whether the workflow has read the id of a fork, so that the arguments which were recorded for the original may differ.
+    has_read_fork_id: bool,
+    /// The paths of the branches that have [kept](Timing::Kept) checkpoints.
+    kept_paths: HashSet<String>,
 }
 
 /// Maps a step's name and the fingerprint of its arguments to a key. If the same arguments turn up in both maps, an
@@ -86,7 +91,9 @@ impl History {
     pub fn new(build: Arc<str>, rules: Rules, loaded: Loaded) -> Self {
         let Loaded { checkpoints, mut retrying, mut unrecorded, last_waits, cut_short, .. } = loaded;
         let mut unreached: HashMap<String, Checkpoint> = checkpoints.into_iter().collect();
-        let originals = unreached.remove(FORK).and_then(|record| serde_json::from_str(record.content.text()).ok());
+        let originals = Originals::take(&mut unreached);
+        let kept = unreached.iter().filter(|(_, checkpoint)| checkpoint.timing() == Timing::Kept);
+        let kept_paths = kept.flat_map(|(key, _)| paths(key)).map(str::to_owned).collect();
         retrying.retain(|(key, _)| !unreached.contains_key(key));
         unrecorded.retain(|(key, _)| !unreached.contains_key(key));
         let on_time = retrying.iter().filter(|(_, it)| it.timing == Timing::OnTime).map(|(key, _)| key);
@@ -119,7 +126,9 @@ impl History {
             cut_short,
             patches: patches.map(|name| (name.to_owned(), true)).collect(),
             unreached,
-            originals: originals.unwrap_or_default(),
+            originals,
+            has_read_fork_id: false,
+            kept_paths,
             skipped: None,
             arguments: last_foreign_number.map(|_| Arguments::default()),
         }
@@ -137,7 +146,16 @@ impl History {
     /// The `run_id` of the run that this one was forked from, if the call with this key is to have the idempotency key that it
     /// had there.
     pub fn first_caller(&self, key: &str, seen: i64) -> Option<Uuid> {
-        inherited::first_caller(&self.originals, key, seen)
+        self.originals.as_ref()?.first_caller(key, seen)
+    }
+
+    pub fn note_id_read(&mut self) {
+        self.has_read_fork_id = self.originals.is_some();
+    }
+
+    /// Whether a retry or a fork has kept this key's checkpoint out of order or, given a path, any in that branch.
+    pub fn is_kept(&self, key: &str) -> bool {
+        self.kept_paths.contains(key) || self.unreached.get(key).is_some_and(|it| it.timing() == Timing::Kept)
     }
 
     pub fn note_delivered(&mut self, number: i64) {
@@ -146,8 +164,9 @@ impl History {
 
     /// Whether a step that is called now may have begun in an earlier pass. That is possible if a pass ended with a
     /// step under way, until the workflow gets an outcome that is new in this pass.
-    pub fn may_have_begun(&self) -> bool {
-        self.cut_short && self.last_delivered <= self.last_number
+    pub fn may_have_begun(&self, key: &str, seen: i64) -> bool {
+        let was_cut_short = self.cut_short || self.originals.as_ref().is_some_and(|it| it.may_have_begun(key, seen));
+        was_cut_short && self.last_delivered <= self.last_number
     }
 
     /// Whether the run takes the new side of a patch, which is called in the branch with this path. One that is not recorded
@@ -194,11 +213,12 @@ impl History {
     }
 
     fn compare_arguments(&mut self, key: &str, passed: i64, checkpoint: Option<&Checkpoint>) -> Result<(), Stall> {
+        let checkpoint = checkpoint.filter(|it| !(self.has_read_fork_id && it.timing() == Timing::Kept));
         let other = checkpoint.and_then(|c| c.fingerprint).filter(|recorded| *recorded != passed);
         if other.is_some() && checkpoint.is_some_and(|c| c.writer() == Some(&self.build)) {
             if checkpoint.is_some_and(|c| c.timing() == Timing::Kept) {
                 return Err(Stall::for_operator(&format!(
-                    "step {key:?} kept its outcome when the run was retried, and is now called with other arguments, so it \
+                    "step {key:?} kept its outcome when the run was retried or forked, and is now called with other arguments, so it \
                      depends on what was done again. Fork the run from that step, which repeats it"
                 )));
             }

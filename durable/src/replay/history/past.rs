@@ -135,7 +135,8 @@ impl History {
         let Some((key, _)) = kept.min_by_key(|(_, checkpoint)| checkpoint.number) else { return Ok(()) };
         Err(Stall::for_operator(&format!(
             "step {key:?} had its effect before the run was retried or forked, and the workflow has now ended without reaching \
-             it, or any compensation for it. Undo that effect if it should not stand, and then fork the run from that step"
+             it, or any compensation for it. Undo that effect if it should not stand. Then terminate the run, or fork it \
+             from that step"
         )))
     }
 

@@ -151,11 +151,12 @@ impl<G> ReplayState<G> {
         supervised
     }
 
-    /// Checks that the history allows the run to end now that the workflow has returned, and stalls the run if not.
-    pub fn admit_end(&self, is_cancelled: bool) {
+    /// Checks that the history allows the run to end now that the workflow has returned, and stalls the run if not. One that was
+    /// cancelled with nothing to undo `may_stop_short` of the checkpoints that a retry or a fork has kept.
+    pub fn admit_end(&self, may_stop_short: bool) {
         let state = &mut *self.state.lock();
         let fits = state.history.admit(None).and_then(|()| state.catch_up()).and_then(|()| state.history.check_end());
-        if let Err(stall) = fits.and_then(|()| if is_cancelled { Ok(()) } else { state.history.check_kept() }) {
+        if let Err(stall) = fits.and_then(|()| if may_stop_short { Ok(()) } else { state.history.check_kept() }) {
             state.stall(stall);
         }
     }

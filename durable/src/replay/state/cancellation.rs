@@ -84,6 +84,11 @@ impl<G> State<G> {
 }
 
 impl<G> ReplayState<G> {
+    /// Whether the workflow has been given its run's cancellation.
+    pub fn was_cancelled(&self) -> bool {
+        self.state.lock().spread.has_come
+    }
+
     /// Notes that this branch has received the cancellation from its fan-out, with no record.
     pub fn note_cancelled(&self, path: &str) {
         self.state.lock().spread.branches.note_received(path);

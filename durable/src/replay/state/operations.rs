@@ -22,9 +22,9 @@ impl<G> ReplayState<G> {
             state.children = Children::Started;
         }
         let found = state.history.reach(&key, fingerprint);
-        let may_have_begun =
-            state.history.may_have_begun() && task.can_be_cut_short() || matches!(found, Ok(Found::Unrecorded(_)));
         let seen = seen.unwrap_or(state.seen);
+        let may_have_begun = task.can_be_cut_short() && state.history.may_have_begun(&key, seen)
+            || matches!(found, Ok(Found::Unrecorded(_)));
         let is_unrecorded = matches!(found, Ok(Found::Unrecorded(_)));
         let request = |retrying, supplied| {
             let dropped = op.dropped.insert(CancellationToken::new()).clone();
@@ -110,6 +110,15 @@ impl<G> ReplayState<G> {
     /// See [`History::first_caller`](crate::replay::History::first_caller).
     pub fn first_caller(&self, key: &str, seen: i64) -> Option<Uuid> {
         self.state.lock().history.first_caller(key, seen)
+    }
+
+    pub fn note_id_read(&self) {
+        self.state.lock().history.note_id_read();
+    }
+
+    /// See [`History::is_kept`](crate::replay::History::is_kept).
+    pub fn is_kept(&self, key: &str) -> bool {
+        self.state.lock().history.is_kept(key)
     }
 
     pub fn is_patched(&self, path: &str, name: &str) -> bool {

@@ -4,6 +4,7 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -232,7 +233,8 @@ impl<'p> Driver<'p> {
         }
         let is_busy = self.pass.activity.lock().has_steps_to_finish() || self.own_statement.is_some();
         if self.body.is_over() && !is_busy && !matches!(self.body.returned, Some(Release::Stalled(_))) {
-            run.replay.admit_end(matches!(self.body.returned, Some(Release::Cancelled(_))));
+            let is_cancelled = matches!(self.body.returned, Some(Release::Cancelled(_)));
+            run.replay.admit_end(is_cancelled && !run.has_compensations.load(Relaxed));
         }
         if let Some(reason) = run.replay.stall_reason() {
             return if is_busy {
