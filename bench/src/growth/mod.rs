@@ -5,6 +5,7 @@ mod application;
 mod compile;
 mod fleet;
 mod history;
+mod requests;
 mod shapes;
 mod tables;
 mod tx_parts;
@@ -46,6 +47,8 @@ pub enum Case {
     TxParts,
     /// The same for a wake
     WakeParts,
+    /// A request's round trip, and requests a second
+    Requests,
     /// `cargo check` on 200 steps
     Compile,
 }
@@ -70,6 +73,7 @@ pub async fn run(cases: Vec<Case>) -> Result<()> {
             Case::InTx => application::in_tx().await,
             Case::TxParts => tx_parts::all().await,
             Case::WakeParts => wake_parts::all().await,
+            Case::Requests => requests::all().await,
             Case::Compile => compile::check_time(),
         }?;
     }

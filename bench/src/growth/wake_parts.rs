@@ -38,7 +38,7 @@ async fn by_hand() -> Result<[f64; 3]> {
     Ok(times.map(median))
 }
 
-async fn whole<C: Contender>() -> Result<f64> {
+pub async fn whole<C: Contender>() -> Result<f64> {
     let stage = Stage::new().await?;
     let engine = C::launch(stage.url(), true).await?;
     wake(&engine, 10).await?;
