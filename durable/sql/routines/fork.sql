@@ -1,5 +1,13 @@
 -- Forking. A fork is a new run with another's input, and with its checkpoints apart from a chosen one and those that depend on it.
 
+-- Whether a fork from `target` goes on although the run has compensated.
+CREATE OR REPLACE FUNCTION durable.follows_compensations(history durable.checkpoints[], target durable.checkpoints) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN durable.compensation_of(target.key) IS NULL
+    AND EXISTS (SELECT FROM unnest(history) WHERE durable.compensation_of(key) IS NOT NULL AND durable.has_effect(key));
+
+CREATE OR REPLACE FUNCTION durable.is_childs_failure(entry durable.checkpoints) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN entry.key ~ '@result:[^/]*$' AND (entry.error IS NOT NULL OR entry.number IS NULL);
+
 -- The keys of these starts of children, and of the signals and cancellations that may have been for those children. Nothing else that
 -- came after a start is taken to depend on it, since it gives only an id.
 CREATE OR REPLACE FUNCTION durable.with_messages_to(history durable.checkpoints[], starts text[]) RETURNS text[] LANGUAGE sql IMMUTABLE
@@ -18,10 +26,12 @@ BEGIN
             ELSE format('it has %s during its compensations. Find out what they undid, and then fork even if compensated',
                         CASE WHEN run.status = 'stalled' THEN 'stalled' ELSE 'been terminated' END) END);
     END IF;
-    IF durable.compensation_of(target.key) IS NULL AND EXISTS (SELECT FROM unnest(undo) key WHERE durable.has_effect(key)) THEN
-        -- What went on beside the target, and may have been undone, has to be done again too.
-        redone := durable.with_dependents(
-            history, redone || ARRAY(SELECT key FROM durable.undone_effects(history) WHERE number > target.seen));
+    IF durable.follows_compensations(history, target) THEN
+        -- What went on beside the target, and may have been undone, has to be done again too. An operator who must choose a child that
+        -- has failed cannot also choose the first step that was undone, so that choice includes it.
+        redone := durable.with_dependents(history, redone || ARRAY(
+            SELECT key FROM durable.undone_effects(history)
+            WHERE number > target.seen OR is_likely AND durable.is_childs_failure(target) AND NOT despite_undo));
         IF NOT despite_undo THEN
             SELECT key INTO culprit FROM unnest(durable.open_failures(history, '{}', NULL)) key WHERE durable.compensation_of(key) IS NOT NULL;
             PERFORM durable.refuse(format(
@@ -198,6 +208,14 @@ BEGIN
     -- This locks the children, so none can end between here and the copying of their results.
     PERFORM durable.await_children(run.id);
     SELECT * INTO children FROM durable.mend_children(run, fork, history, redone, true, from_key);
+    -- A child that gives its failure again would only have the fork do the undone work, and undo it once more.
+    IF cardinality(children.stuck) > 0 AND NOT despite_undo AND durable.follows_compensations(history, target) THEN
+        PERFORM durable.refuse(format(
+            'a child of it cannot go on, and would make the fork fail and compensate too: fork from %s, which starts each such child anew',
+            to_json(replace(children.stuck[1], '@child:', '@result:'))))
+        WHERE NOT durable.is_childs_failure(target);
+        redone := redone || durable.with_messages_to(history, children.stuck);
+    END IF;
     redone := redone || durable.with_messages_to(history, children.anew);
     -- A claim looks for held children only if the run has started.
     UPDATE durable.runs SET holds_children = true, started_at = created_at WHERE id = fork_id AND children.holds;

@@ -44,10 +44,10 @@ END $$;
 -- retry. A fork starts it anew if its result is the `chosen` key or it has undone its own work, and otherwise gets its failure again.
 --
 -- Returns what runs again in the children, the names of the messages whose failures no longer stand, the keys of the starts to be
--- made anew, and whether any child waits for `heir` to be claimed (see release_children).
+-- made anew and of those whose failure stands, and whether any child waits for `heir` to be claimed (see release_children).
 CREATE OR REPLACE FUNCTION durable.mend_children(
     parent durable.runs, heir durable.runs, history durable.checkpoints[], redone text[], for_fork boolean, chosen text,
-    OUT listed jsonb[], OUT outdated text[], OUT anew text[], OUT holds boolean
+    OUT listed jsonb[], OUT outdated text[], OUT anew text[], OUT stuck text[], OUT holds boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     start     record;
@@ -58,7 +58,7 @@ DECLARE
     is_undone boolean;
     has_failed boolean;
 BEGIN
-    SELECT '{}', '{}', '{}', false INTO listed, outdated, anew, holds;
+    SELECT '{}', '{}', '{}', '{}', false INTO listed, outdated, anew, stuck, holds;
     FOR start IN SELECT * FROM durable.unreceived_children(history, redone) LOOP
         SELECT * INTO child FROM durable.runs WHERE id = start.id FOR NO KEY UPDATE;
         CONTINUE WHEN child.tie = 'detached';
@@ -86,6 +86,8 @@ BEGIN
                                           to_json(start.id), split_part(obstacle, ': ', 1), to_json(start.result_key)));
         ELSIF obstacle IS NOT NULL AND heir.id <> parent.id AND (is_undone OR start.result_key = chosen) THEN
             anew := array_append(anew, start.start_key);
+        ELSIF obstacle IS NOT NULL THEN
+            stuck := array_append(stuck, start.start_key);
         ELSIF child.parent_origin = parent.origin AND child.status <> 'completed' THEN
             UPDATE durable.runs SET parent_id = heir.id, parent_origin = heir.origin WHERE id = child.id AND heir.id <> parent.id;
             UPDATE durable.runs SET due_at = NULL

@@ -203,3 +203,25 @@ async fn a_child_that_has_undone_only_some_of_its_work_is_not_started_anew_unles
     failure(&saga::handle(&engine, "r-fork")).await;
     assert_eq!(payments(&world).await, "lock un-lock wage x z");
 }
+
+#[tokio::test]
+async fn a_fork_that_would_fail_and_compensate_again_is_refused_with_one_that_completes() {
+    #[workflow]
+    async fn both(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        let (mut a, mut b) = (cx.branch("a"), cx.branch("b"));
+        let charge = async { pay(&mut a, "a").await.map(|_| undo_later(&mut a, "a")) };
+        let (charged, shipped) = tokio::join!(charge, saga::child(&mut b, "v x +lock z".to_owned()).into_future());
+        charged.and(shipped)
+    }
+    let world = World::new().await;
+    let engine = world.engine().register::<both>().register::<saga>().launch().await.unwrap();
+    world.close("broken z").await;
+    failure(&both::start(&engine, "r").await.unwrap()).await;
+    world.open("broken z").await;
+    assert_has!(refusal(&engine, "r", Action::fork("a/pay")).await, "fork from \"b/@result:saga\"");
+    assert_eq!(
+        listed(&act(&engine, "r", Action::fork("b/@result:saga")).await),
+        "a/pay! b/@child:saga! b/@result:saga pay! pay#2! pay#3!"
+    );
+    soon(both::handle(&engine, "r-fork").result()).await.unwrap();
+}

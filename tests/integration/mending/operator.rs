@@ -37,6 +37,11 @@ struct Tally {
     refunded: usize,
 }
 
+/// The key that a refusal says to fork from.
+fn advice_in(refusal: &str) -> Option<&str> {
+    refusal.rsplit_once(" from \"")?.1.split('"').next()
+}
+
 impl<'w> Family<'w> {
     pub fn new(world: &'w World, client: &'w Engine, name: String, seed: u64) -> Self {
         let (program, mut keys) = (Node::of(seed), Vec::new());
@@ -150,7 +155,7 @@ impl<'w> Family<'w> {
             );
             let status = self.sql(&sql).await.remove(0);
             assert!(
-                began.elapsed() < Duration::from_secs(150),
+                began.elapsed() < Duration::from_secs(150) && self.choices.len() < 30,
                 "{} is {status}, after {:?} and {said:?}",
                 self.head,
                 self.actions
@@ -158,9 +163,11 @@ impl<'w> Family<'w> {
             match status.as_str() {
                 "completed" => return,
                 "failed" | "cancelled" if let Err(refusal) = self.act(Action::retry()).await => {
-                    let advice = refusal.rsplit_once(" from \"").and_then(|(_, rest)| rest.split_once('"'));
-                    let refusal = match advice {
-                        Some((key, _)) => self.fork(key).await.err(),
+                    let refusal = match advice_in(&refusal) {
+                        Some(key) => match self.fork(key).await {
+                            Err(other) if let Some(key) = advice_in(&other) => self.fork(key).await.err(),
+                            forked => forked.err(),
+                        },
                         // It was cancelled before it began.
                         None if self.recorded("true").await.is_empty() => return,
                         None => Some(refusal),
