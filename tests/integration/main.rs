@@ -37,6 +37,7 @@ mod notify;
 mod observability;
 mod order;
 mod plans;
+mod polling;
 mod production;
 mod progress;
 mod queues;

@@ -91,6 +91,7 @@ impl Call<'_> {
             policy.retry_if.as_ref().map_or_else(|| quote_spanned!(place=> #at_body::always), |f| quote!(#f));
         let adapter = Ident::new(if is_generic { "generic_step" } else { "step_body" }, place);
         let body = quote_spanned!(place=> #at_body::#adapter(#body, #retry_if));
+        let body = if policy.polls() { quote_spanned!(place=> #at_body::look(#body)) } else { body };
 
         let mut run = match policy.kind {
             Kind::Plain => quote!(#prelude #execution.run(#body).await;),

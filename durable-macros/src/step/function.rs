@@ -7,12 +7,15 @@ use proc_macro2::TokenStream;
 use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
-use syn::{Attribute, GenericParam, Ident, ItemFn, PatType, Path, ReturnType, Type, parse_quote};
+use syn::{
+    Attribute, GenericArgument, GenericParam, Ident, ItemFn, PatType, Path, PathArguments, ReturnType, Type,
+    parse_quote,
+};
 
 use super::Kind;
 use super::expand::{Call, Supplies};
 use super::policy::Policy;
-use crate::function::{self, local, mentions, name_of, reference, take_attribute};
+use crate::function::{self, last_segment, local, mentions, name_of, reference, take_attribute};
 use crate::mistakes::Mistakes;
 use crate::options::{self, Options};
 
@@ -32,7 +35,9 @@ pub(crate) fn attribute(kind: Kind, options: TokenStream, item: TokenStream) -> 
     let Some(name) = options.name(Some(&body.sig.ident)) else { return mistakes.into_token_stream() };
 
     let parameters = Parameters::read(&mut body, &library, &policy, &mut mistakes);
-    let value_type = mistakes.catch(function::value_type(&body, &library, "step")).unwrap_or_else(|| stand_in(&body));
+    let value_type =
+        if policy.polls() { polled_type(&body, &library) } else { function::value_type(&body, &library, "step") };
+    let value_type = mistakes.catch(value_type).unwrap_or_else(|| stand_in(&body, &policy));
     let (ident, cx) = (body.sig.ident.clone(), local("cx"));
     let signature = parameters.passed.iter().map(|Passed { name, ty, .. }| quote!(#name: #ty));
     let signature = quote!(#cx: &mut #library::Ctx<'_>, #(#signature),*);
@@ -198,9 +203,31 @@ fn fingerprint(library: &Path, passed: &[Passed]) -> TokenStream {
     }}
 }
 
+/// The `T` of a polling step's `Result<Option<T>, E>`. The `Option` must be written out: a trait could see through an alias, but
+/// would report a type that is no `Option` once for each place where the expansion names `T`.
+fn polled_type(function: &ItemFn, library: &Path) -> syn::Result<TokenStream> {
+    let (found, place) = match &function.sig.output {
+        ReturnType::Type(_, ty) => (first_argument(ty).and_then(inside_option), ty.to_token_stream()),
+        ReturnType::Default => (None, function.sig.ident.to_token_stream()),
+    };
+    let message = "a step with `poll` must return `Result<Option<T>, E>`, with the `Option` written out: give `Ok(None)` \
+                   to look again later, and `Ok(Some(value))` to end";
+    let found = found.ok_or_else(|| syn::Error::new_spanned(place, message))?;
+    function::value_type(function, library, "step").map(|_| found.to_token_stream())
+}
+
+fn first_argument(ty: &Type) -> Option<&Type> {
+    let PathArguments::AngleBracketed(arguments) = &last_segment(ty)?.arguments else { return None };
+    arguments.args.iter().find_map(|argument| if let GenericArgument::Type(ty) = argument { Some(ty) } else { None })
+}
+
+fn inside_option(ty: &Type) -> Option<&Type> {
+    first_argument(ty).filter(|_| last_segment(ty).is_some_and(|last| last.ident == "Option"))
+}
+
 /// The value type to use for a step whose return type has been refused. It is the type that callers most likely expect,
 /// so that they keep compiling.
-fn stand_in(function: &ItemFn) -> TokenStream {
+fn stand_in(function: &ItemFn, policy: &Policy) -> TokenStream {
     struct Nameable;
     impl VisitMut for Nameable {
         fn visit_type_mut(&mut self, ty: &mut Type) {
@@ -218,7 +245,11 @@ fn stand_in(function: &ItemFn) -> TokenStream {
     }
     let ReturnType::Type(_, mut ty) = function.sig.output.clone() else { return quote!(()) };
     Nameable.visit_type_mut(&mut ty);
-    function::result_arguments(&ty).first().map_or(ty.to_token_stream(), ToTokens::to_token_stream)
+    let value = match function::result_arguments(&ty).first() {
+        Some(GenericArgument::Type(value)) => value,
+        _ => &*ty,
+    };
+    inside_option(value).filter(|_| policy.polls()).unwrap_or(value).to_token_stream()
 }
 
 fn generic_arguments(function: &ItemFn) -> Vec<&Ident> {

@@ -112,6 +112,10 @@ impl Expander<'_> {
                 quote_spanned!(place=> #at_expr::initialiser(&#value).pass(::core::convert::identity(#value))),
             ),
         };
+        let checked = match policy.polls() {
+            true => quote_spanned!(place=> #at_expr::Looked::found(#value).map(|#value| #checked)),
+            false => checked,
+        };
         let argument = if kind == Kind::Tx { Supplies::transaction(attribute.span()) } else { quote!(()) };
         let tx = tx.map_or_else(|| quote!(_), Ident::into_token_stream);
         let prelude = quote_spanned! {Span::call_site().located_at(attribute.span())=>

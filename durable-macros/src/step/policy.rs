@@ -15,6 +15,7 @@ pub(super) struct Policy {
     pub kind: Kind,
     retries: u32,
     backoff: (Duration, Duration),
+    poll: Option<(Duration, Duration)>,
     timeout: Option<Duration>,
     isolation: &'static str,
     late: &'static str,
@@ -28,7 +29,8 @@ const ISOLATION_LEVELS: [(&str, &str); 3] =
 
 impl Policy {
     pub fn keys(kind: Kind) -> Vec<&'static str> {
-        let mut keys = vec!["name", "retries", "backoff", "timeout", "retry_if", "rate_limit", "limit_key", "late"];
+        let mut keys =
+            vec!["name", "retries", "backoff", "timeout", "retry_if", "rate_limit", "limit_key", "late", "poll"];
         keys.extend((kind == Kind::Tx).then_some("isolation"));
         keys
     }
@@ -38,7 +40,10 @@ impl Policy {
             Expr::Lit(ExprLit { lit: Lit::Int(count), .. }) => count.base10_parse::<i32>().ok()?.try_into().ok(),
             _ => None,
         });
-        let backoff = options.string("backoff", "1s..1m").and_then(|text| options.mistakes.catch(backoff(&text)));
+        let backoff = options.string("backoff", "1s..1m").and_then(|text| options.mistakes.catch(range(&text)));
+        let poll = options.string("poll", "5s..1m").and_then(|text| options.mistakes.catch(range(&text)));
+        // A step polls even if its interval is a mistake, so that its callers still get the type that they expect.
+        let poll = options.entry("poll").map(|_| poll.unwrap_or_default());
         let timeout = options.string("timeout", "20s");
         let timeout = timeout.and_then(|text| options.mistakes.catch(options::duration(&text.value(), &text)));
         let isolation = options.string("isolation", "serializable");
@@ -62,6 +67,7 @@ impl Policy {
             kind,
             retries: retries.unwrap_or(0),
             backoff: backoff.unwrap_or((Duration::from_secs(1), Duration::from_secs(60))),
+            poll,
             timeout,
             isolation: isolation.unwrap_or(ISOLATION_LEVELS[0].1),
             late: late.unwrap_or("Unsaid"),
@@ -84,9 +90,13 @@ impl Policy {
         if self.late == "Skip" { "call_or_skip" } else { "call" }
     }
 
+    pub fn polls(&self) -> bool {
+        self.poll.is_some()
+    }
+
     /// Whether one call can run the body more than once.
     pub fn repeats(&self) -> bool {
-        self.retries > 0 || self.kind == Kind::Tx
+        self.retries > 0 || self.polls() || self.kind == Kind::Tx
     }
 
     /// An expression of type `&'static StepSpec`.
@@ -95,7 +105,11 @@ impl Policy {
             let (seconds, nanoseconds) = (duration.as_secs(), duration.subsec_nanos());
             quote!(::core::time::Duration::new(#seconds, #nanoseconds))
         };
-        let (retries, shortest, longest) = (self.retries, duration(self.backoff.0), duration(self.backoff.1));
+        let range = |(shortest, longest)| {
+            let (shortest, longest) = (duration(shortest), duration(longest));
+            quote!((#shortest, #longest))
+        };
+        let (retries, backoff, poll) = (self.retries, range(self.backoff), option(self.poll.map(range)));
         let (timeout, rate_limit) = (option(self.timeout.map(duration)), option(self.rate_limit.as_ref()));
         let [level, late] = [self.isolation, self.late].map(|variant| Ident::new(variant, Span::call_site()));
         let isolation = option((self.kind == Kind::Tx).then(|| quote!(#library::__private::Isolation::#level)));
@@ -104,7 +118,8 @@ impl Policy {
                 #library::__private::StepSpec {
                     name: #name,
                     retries: #retries,
-                    backoff: (#shortest, #longest),
+                    backoff: #backoff,
+                    poll: #poll,
                     timeout: #timeout,
                     rate_limit: #rate_limit,
                     isolation: #isolation,
@@ -122,7 +137,8 @@ fn option(value: Option<impl ToTokens>) -> TokenStream {
     }
 }
 
-fn backoff(literal: &LitStr) -> syn::Result<(Duration, Duration)> {
+/// The shortest and the longest wait, from `"1s..1m"` or from one duration.
+fn range(literal: &LitStr) -> syn::Result<(Duration, Duration)> {
     let text = literal.value();
     let (shortest, longest) = text.split_once("..").unwrap_or((&text, &text));
     let range = (options::duration(shortest, literal)?, options::duration(longest, literal)?);

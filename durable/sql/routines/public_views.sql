@@ -42,7 +42,8 @@ CREATE OR REPLACE VIEW durable.attempts AS
 SELECT a.workflow_id, a.key, a.attempt, a.error, regexp_replace(a.build, ' [(]late[)]$', '') AS build,
        a.started_at, a.failed_at, a.retry_at
 FROM durable.failed_attempts a
-JOIN durable.runs r ON r.id = a.workflow_id AND r.run_id = a.run_id;
+JOIN durable.runs r ON r.id = a.workflow_id AND r.run_id = a.run_id
+WHERE a.attempt > 0;
 
 CREATE OR REPLACE VIEW durable.signals AS
 SELECT m.workflow_id, m.name, m.payload, m.dedupe_key, m.sent_at,

@@ -3,7 +3,8 @@
 -- Everything that a replay needs, from one snapshot, in rows of four kinds:
 --
 --   'c'  a checkpoint
---   'a'  a step's latest failed attempt; `forgiven` is how many attempts came before the run was last retried
+--   'a'  a step's latest failed attempt; `forgiven` is how many attempts no longer count against its retries.
+--        A step that polls has this row too, with the attempt 0 if none has failed (see polling.sql)
 --   'i'  the input, in the column `output`
 --   's'  present if some pass has ended in the middle of a step
 --
@@ -36,7 +37,7 @@ END $$;
 
 -- The same in pages of about 2,000 rows or a megabyte, for a pass. Its run is held, so the history does not change between
 -- pages. A page begins after the row with this kind and key, and the first after the kind 'c' and an empty key. The last
--- page ends with the row 'i', which has no input if the run has none.
+-- page ends with the row 'i', which has no input if the run has none. In a row 'a', `number` is how many looks have found nothing.
 CREATE OR REPLACE FUNCTION durable.read_history_page(of_id text, of_run_id uuid, after_kind "char", after_key text) RETURNS TABLE (
     kind "char", key text, number bigint, output text, error text, refusal text, fingerprint bigint, message bigint,
     build text, attempt integer, forgiven integer, retry_in float8
@@ -48,6 +49,7 @@ DECLARE
     room  bigint := 1000000;
     saved jsonb;
     due   timestamptz;
+    look_due timestamptz;
     is_cut_short boolean;
 BEGIN
     IF after_kind = 'c' THEN
@@ -79,7 +81,9 @@ BEGIN
         SELECT a.attempt INTO forgiven FROM durable.failed_attempts a
         WHERE workflow_id = of_id AND run_id = of_run_id AND a.key = read_history_page.key AND was_last
         ORDER BY a.attempt + 0 DESC LIMIT 1;
-        retry_in := extract(epoch FROM due - durable.now());
+        SELECT (a.error->>'looks')::bigint, a.retry_at INTO number, look_due FROM durable.failed_attempts a
+        WHERE workflow_id = of_id AND run_id = of_run_id AND a.key = read_history_page.key AND a.attempt = 0;
+        retry_in := extract(epoch FROM greatest(due, look_due) - durable.now());
         RETURN NEXT;
         room := room - 2000;
         IF room <= 0 THEN

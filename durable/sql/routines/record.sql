@@ -139,7 +139,7 @@ BEGIN
     INSERT INTO durable.inputs (workflow_id, run_id, input) SELECT id, run_id, input::jsonb FROM wanted;
 END $$;
 
--- Records failed attempts at steps, each with the time of the next attempt.
+-- Records failed attempts at steps, each with the time of the next attempt. The attempt 0 is a look (see polling.sql).
 CREATE OR REPLACE FUNCTION durable.write_attempts(
     ids text[], run_ids uuid[], tokens bigint[], builds text[], keys text[], attempts integer[], took interval[],
     errors text[], delays interval[]
@@ -153,8 +153,14 @@ BEGIN
     SELECT id, run_id, key, attempt, error::jsonb, build, durable.now() - duration, durable.now(), durable.now() + delay
     FROM unnest(ids, run_ids, tokens, builds, keys, attempts, took, errors, delays)
         AS w (id, run_id, token, build, key, attempt, duration, error, delay)
-    WHERE token = ANY (held)
+    WHERE token = ANY (held) AND attempt > 0
     ON CONFLICT DO NOTHING; -- the same write, sent again after its reply was lost
+    IF 0 = ANY (attempts) THEN
+        PERFORM durable.note_look(id, run_id, key, build, error::jsonb, duration, delay)
+        FROM unnest(ids, run_ids, tokens, builds, keys, attempts, took, errors, delays)
+            AS w (id, run_id, token, build, key, attempt, duration, error, delay)
+        WHERE token = ANY (held) AND attempt = 0;
+    END IF;
     RETURN durable.verdicts(ids, tokens, held);
 END $$;
 

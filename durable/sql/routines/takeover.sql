@@ -46,13 +46,14 @@ END $$;
 
 -- How many checkpoints and failed attempts a run has, or -1 if they are too many to count. Crash-loop detection takes a
 -- change in this number as progress. A monitored pass reports its progress itself, so a long run that makes some is not stalled.
+-- A step's look counts for more than all those rows, since it may delete some of them.
 CREATE OR REPLACE FUNCTION durable.records_of(of_id text, of_run_id uuid) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
-        SELECT CASE WHEN count(*) > 1000 THEN -1 ELSE count(*) END FROM (
-            SELECT key FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = of_run_id
+        SELECT CASE WHEN count(*) > 1000 THEN -1 ELSE count(*) + 1001 * coalesce(sum(looks), 0) END FROM (
+            SELECT NULL::bigint AS looks FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = of_run_id
             UNION ALL
-            SELECT key FROM durable.failed_attempts WHERE workflow_id = of_id AND run_id = of_run_id
+            SELECT CASE WHEN attempt = 0 THEN (error->>'looks')::bigint END FROM durable.failed_attempts WHERE workflow_id = of_id AND run_id = of_run_id
             LIMIT 1001
         ) AS first);
 END $$;

@@ -48,8 +48,8 @@ pub use story::{StepPage, Story};
 
 use crate::Engine;
 pub use crate::model::admin::{
-    Action, ActionRecord, Count, Cursor, FailedAttempt, FailureInfo, Filter, Message, Operator, Payload, QueueInfo,
-    Run, ScheduleInfo, WorkerInfo,
+    Action, ActionRecord, Count, Cursor, FailedAttempt, FailureInfo, Filter, Message, Operator, Payload, Polling,
+    QueueInfo, Run, ScheduleInfo, WorkerInfo,
 };
 use crate::store::Store;
 

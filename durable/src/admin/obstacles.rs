@@ -62,6 +62,8 @@ pub enum ObstacleKind {
     Failed,
     /// The engine keeps failing at something for it although the database answers, and is still trying.
     Fault,
+    /// The step with this key polls, and waits for its next look.
+    Polling,
 }
 
 impl fmt::Display for Obstacle {
@@ -97,6 +99,7 @@ impl Admin {
             }
         }
         obstacles.extend(story.steps.iter().filter_map(|step| backoff(step, story.read_at)));
+        obstacles.extend(story.steps.iter().filter_map(|step| next_look(step, story.read_at)));
         obstacles.extend(blockers.rate_turns.iter().map(|(limit, turn)| {
             let explanation = format!("A step is at the rate limit {limit:?}");
             Obstacle::new(ObstacleKind::RateLimit, Some(limit), explanation).until(", and has its turn at", Some(*turn))
@@ -209,6 +212,15 @@ fn backoff(step: &StepRecord, now: Timestamp) -> Option<Obstacle> {
     Some(
         Obstacle::new(ObstacleKind::Backoff, Some(&step.key), explanation)
             .until(". The next is at", Some(last.retry_at)),
+    )
+}
+
+fn next_look(step: &StepRecord, now: Timestamp) -> Option<Obstacle> {
+    let polling = step.polling.as_ref().filter(|it| step.state == StepState::Polling && it.next_look_at > now)?;
+    let explanation = format!("The step {:?} is polling: {polling}", step.key);
+    Some(
+        Obstacle::new(ObstacleKind::Polling, Some(&step.key), explanation)
+            .until(". The next is at", Some(polling.next_look_at)),
     )
 }
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{FailedAttempt, FailureInfo, Timestamp};
+use super::{FailedAttempt, FailureInfo, Polling, Timestamp};
 use crate::model::Timing;
 use crate::replay::split;
 use crate::store::admin::StepRow;
@@ -38,6 +38,8 @@ pub struct StepRecord {
     pub child_id: Option<String>,
     /// The last 20 attempts before the one that gave the outcome.
     pub failed_attempts: Vec<FailedAttempt>,
+    /// Its looks, if it polls and one has found nothing.
+    pub polling: Option<Polling>,
 }
 
 /// What a [`StepRecord`] records.
@@ -76,8 +78,10 @@ pub enum StepState {
     Supplied,
     /// It had its effect, and its result could not be stored.
     Refused,
-    /// It has only failed attempts.
+    /// It has no outcome, and its last attempt has failed.
     Retrying,
+    /// It has no outcome, and its last look has found nothing.
+    Polling,
 }
 
 impl StepRecord {
@@ -97,9 +101,12 @@ impl StepRecord {
         (kind, path.strip_suffix('/').unwrap_or(path), name)
     }
 
-    pub(super) fn new(row: StepRow, failed_attempts: Vec<FailedAttempt>) -> Self {
+    pub(super) fn new(row: StepRow, failed_attempts: Vec<FailedAttempt>, polling: Option<Polling>) -> Self {
         let StepRow { key, number, error, refusal, attempt, build, started_at, recorded_at, child_id, .. } = row;
+        let has_looked_last =
+            polling.as_ref().map(|it| it.last_look_at) > failed_attempts.last().map(|it| it.failed_at);
         let state = match (&error, &refusal, &build, recorded_at) {
+            (.., None) if has_looked_last => StepState::Polling,
             (.., None) => StepState::Retrying,
             (Some(_), ..) => StepState::Failed,
             (_, Some(_), ..) => StepState::Refused,
@@ -124,6 +131,7 @@ impl StepRecord {
             recorded_at,
             child_id,
             failed_attempts,
+            polling,
         }
     }
 }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Serialize;
 
 use super::{
-    ActionRecord, Admin, FailedAttempt, FailureInfo, Filter, Message, Obstacle, Payload, Run, StepKind, StepRecord,
-    Timestamp,
+    ActionRecord, Admin, FailedAttempt, FailureInfo, Filter, Message, Obstacle, Payload, Polling, Run, StepKind,
+    StepRecord, Timestamp,
 };
 use crate::model::id;
 use crate::store::admin::StepRow;
@@ -30,7 +30,7 @@ pub struct Story {
     pub error: Option<FailureInfo>,
     /// Why it is not running. Empty if it is, or if it has completed or been cancelled.
     pub obstacles: Vec<Obstacle>,
-    /// Its last 500 records in their order, and then the steps that have failed and have no outcome yet. A step in its
+    /// Its last 500 records in their order, and then the steps that have failed or looked, and have no outcome yet. A step in its
     /// first attempt is not among them, since nothing is written before a step runs.
     pub steps: Vec<StepRecord>,
     /// If there are earlier records, what to pass to [`Admin::steps_before`].
@@ -69,7 +69,8 @@ impl Admin {
         let error = store.error_of(run).await?;
         let failures = steps.iter().flat_map(|step| &step.failed_attempts).map(|attempt| attempt.failed_at);
         let records = steps.iter().filter_map(|step| step.recorded_at);
-        let progressed_at = records.chain(failures).chain(run.started_at).chain(run.finished_at).max();
+        let looks = steps.iter().filter_map(|step| Some(step.polling.as_ref()?.last_look_at));
+        let progressed_at = records.chain(failures).chain(looks).chain(run.started_at).chain(run.finished_at).max();
         let children = Filter::new().id_prefix(format!("{}/", run.run_id));
         let mut story = Story {
             run: run.clone(),
@@ -109,9 +110,12 @@ impl Admin {
         let earlier = rows.first().filter(|_| has_earlier).map(|row| row.number.unwrap_or(u64::MAX >> 11));
 
         let keys: Vec<&str> = rows.iter().map(|row| &row.key).chain(&open).map(String::as_str).collect();
-        let mut attempts = BTreeMap::<String, Vec<FailedAttempt>>::new();
+        let mut attempts = BTreeMap::<String, (Vec<FailedAttempt>, Option<Polling>)>::new();
         for row in store.attempts_of(run, &keys).await? {
-            attempts.entry(row.key).or_default().push(row.attempt);
+            attempts.entry(row.key).or_default().0.push(row.attempt);
+        }
+        for row in store.looks_of(run, &keys).await? {
+            attempts.entry(row.key).or_default().1 = Some(row.polling);
         }
         // A wait is taken to have begun when the last outcome that the workflow had seen before it was recorded, or
         // with the run if there was none.
@@ -123,11 +127,13 @@ impl Admin {
                     row.seen.and_then(|seen| if seen == 0 { run.started_at } else { given_at.get(&seen).copied() });
                 row.started_at = began.min(row.started_at).or(row.started_at);
             }
-            let failed = attempts.remove(&row.key).unwrap_or_default();
-            steps.push(StepRecord::new(row, failed));
+            let (failed, polling) = attempts.remove(&row.key).unwrap_or_default();
+            steps.push(StepRecord::new(row, failed, polling));
         }
         steps.extend(
-            attempts.into_iter().map(|(key, failed)| StepRecord::new(StepRow { key, ..StepRow::default() }, failed)),
+            attempts.into_iter().map(|(key, (failed, polling))| {
+                StepRecord::new(StepRow { key, ..StepRow::default() }, failed, polling)
+            }),
         );
         Ok(StepPage { steps, earlier })
     }

@@ -59,6 +59,7 @@ pub async fn show(admin: &Admin, screen: Screen, Show { id, payloads, all }: &Sh
 
     let mut steps = Vec::from_iter(story.earlier.map(|_| vec![styled("(--all shows the earlier ones)", DIM)]));
     for step in story.steps.iter().filter(|step| step.kind != StepKind::Deadline || step.error.is_some()) {
+        steps.extend(looks_row(step));
         steps.extend(step.failed_attempts.iter().map(|attempt| attempt_row(step, attempt)));
         steps.extend(step_row(step, payloads.steps.get(&step.key).map(|json| json.get())));
     }
@@ -122,6 +123,13 @@ pub fn attempt_row(step: &StepRecord, failed: &FailedAttempt) -> Vec<Cell> {
     let FailedAttempt { attempt, error, build, started_at, failed_at, .. } = failed;
     let (took, state) = (cell(elapsed(*started_at, *failed_at)), styled(format!("attempt {attempt} failed"), WARNING));
     vec![cell(time(*started_at)), cell(&step.key), state, took, styled(build, DIM), cell(error)]
+}
+
+fn looks_row(step: &StepRecord) -> Option<Vec<Cell>> {
+    let polling = step.polling.as_ref()?;
+    let (first, last) = (polling.first_look_at, polling.last_look_at);
+    let detail = cell(format!("{polling}, the last at {}", time(last)));
+    Some(vec![cell(time(first)), cell(&step.key), cell("polled"), cell(elapsed(first, last)), styled("-", DIM), detail])
 }
 
 /// Returns the step's row, or `None` if the step has no outcome yet.

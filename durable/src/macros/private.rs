@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 pub use {linkme, serde, sqlx};
 
@@ -9,7 +10,7 @@ use crate::model::IntoFailure;
 pub use crate::model::{Isolation, Late, StepSpec};
 pub use crate::round_trip::{Codec, private as round_trip};
 pub use crate::worker::{STEP_NAMES, StepFunction};
-use crate::workflow::AttemptFailure;
+use crate::workflow::{AttemptFailure, NoValue};
 pub use crate::workflow::{Step, call, call_or_skip};
 use crate::{Ctx, Engine, Error, Failure, Handle, RoundTrip, Schedule, Start, StartChild, Workflow, WorkflowId};
 
@@ -72,10 +73,10 @@ pub fn into_failure<R: Returns<Error: IntoFailure>>(result: R) -> Result<R::Valu
 pub async fn generic_step<R: Returns<Error: IntoFailure>>(
     body: impl Future<Output = R>,
     retry_if: impl FnOnce(&R::Error) -> bool,
-) -> Result<R::Value, AttemptFailure> {
+) -> Result<R::Value, NoValue> {
     body.await
         .into_result()
-        .map_err(|error| AttemptFailure { may_retry: retry_if(&error), failure: error.into_failure() })
+        .map_err(|error| NoValue::Failed(AttemptFailure { may_retry: retry_if(&error), failure: error.into_failure() }))
 }
 
 /// [`generic_step`], boxed. Boxing hides the body's type, so an error in a body is reported only once, at this call. It
@@ -83,8 +84,33 @@ pub async fn generic_step<R: Returns<Error: IntoFailure>>(
 pub fn step_body<'a, R: Returns<Error: IntoFailure> + 'a>(
     body: impl Future<Output = R> + Send + 'a,
     retry_if: impl FnOnce(&R::Error) -> bool + Send + 'a,
-) -> BoxFuture<'a, Result<R::Value, AttemptFailure>> {
+) -> BoxFuture<'a, Result<R::Value, NoValue>> {
     Box::pin(generic_step(body, retry_if))
+}
+
+/// Runs the body of a step that polls, after one of those two has converted its result.
+pub fn look<T>(body: impl Future<Output = Result<Option<T>, NoValue>>) -> impl Future<Output = Result<T, NoValue>> {
+    body.map(|result| result?.ok_or(NoValue::NotYet))
+}
+
+/// Requires the initialiser of an inline step that polls to be an `Option`.
+#[diagnostic::on_unimplemented(
+    message = "an inline step with `poll` needs an `Option`, and its initialiser gives `{Self}`",
+    label = "give `Some(value)`, or `None` to look again later",
+    note = "if it gives a `Result`, add `?`, so that an `Err` fails the step"
+)]
+pub trait Looked {
+    type Value;
+    fn found(self) -> Option<Self::Value>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T> Looked for Option<T> {
+    type Value = T;
+
+    fn found(self) -> Self {
+        self
+    }
 }
 
 #[diagnostic::on_unimplemented(

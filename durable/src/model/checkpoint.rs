@@ -98,14 +98,16 @@ impl Content {
     }
 }
 
-/// Where a step's retries stand.
+/// Where a step's retries and its polling stand.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Retrying {
     pub failed_attempts: u32,
-    /// How many of the failed attempts came before the failed run was retried. They do not count against the step's
-    /// `retries`.
-    pub attempts_before_retry: u32,
-    /// How much of the backoff was left when this was read.
+    /// How many of the failed attempts came before the failed run was retried, or before a look that answered. They do not
+    /// count against the step's `retries`.
+    pub forgiven_attempts: u32,
+    /// How many looks of a step that polls have found nothing.
+    pub empty_looks: u64,
+    /// How much of the backoff, or of the wait for the next look, was left when this was read.
     pub retry_in: Duration,
     pub timing: Timing,
 }

@@ -28,6 +28,8 @@ pub struct StepSpec {
     pub retries: u32,
     /// The shortest and the longest wait between attempts.
     pub backoff: (Duration, Duration),
+    /// The shortest and the longest wait between looks, if the step polls.
+    pub poll: Option<(Duration, Duration)>,
     pub timeout: Option<Duration>,
     pub rate_limit: Option<&'static str>,
     /// `None` for a plain step.
@@ -36,14 +38,23 @@ pub struct StepSpec {
 }
 
 impl StepSpec {
-    /// The wait after this attempt fails. It doubles each time, and is spread over a third of its length
-    /// so that runs which failed together do not return together.
+    /// The wait after this attempt fails.
     pub(crate) fn backoff_after(&self, attempt: u32) -> Duration {
-        let (shortest, longest) = self.backoff;
-        let doubled = shortest.as_secs_f64() * f64::from(attempt.saturating_sub(1)).exp2();
-        let most = (doubled * 1.5).min(longest.as_secs_f64());
-        Duration::from_secs_f64(most * (1.0 - fastrand::f64() / 3.0)).clamp(shortest, longest)
+        nth_wait(self.backoff, attempt)
     }
+
+    /// The wait after this many looks have found nothing. `None` if the step does not poll.
+    pub(crate) fn interval_after(&self, looks: u64) -> Option<Duration> {
+        self.poll.map(|range| nth_wait(range, u32::try_from(looks).unwrap_or(u32::MAX)))
+    }
+}
+
+/// A wait in this range, counting from 1. It doubles each time, and is spread over a third of its length so that runs which
+/// began to wait together do not return together.
+fn nth_wait((shortest, longest): (Duration, Duration), number: u32) -> Duration {
+    let doubled = shortest.as_secs_f64() * f64::from(number.saturating_sub(1)).exp2();
+    let most = (doubled * 1.5).min(longest.as_secs_f64());
+    Duration::from_secs_f64(most * (1.0 - fastrand::f64() / 3.0)).clamp(shortest, longest)
 }
 
 #[cfg(test)]
@@ -52,17 +63,8 @@ mod tests {
 
     fn waits(backoff: (u64, u64), attempt: u32) -> (f64, f64) {
         let backoff = (Duration::from_secs(backoff.0), Duration::from_secs(backoff.1));
-        let spec = StepSpec {
-            name: "s",
-            retries: 0,
-            backoff,
-            timeout: None,
-            rate_limit: None,
-            isolation: None,
-            late: Late::Unsaid,
-        };
         fastrand::seed(1);
-        let waits = (0..5000).map(|_| spec.backoff_after(attempt).as_secs_f64());
+        let waits = (0..5000).map(|_| nth_wait(backoff, attempt).as_secs_f64());
         let (least, most) = waits.fold((f64::MAX, 0.0), |(least, most), wait| (wait.min(least), wait.max(most)));
         ((least * 10.0).round() / 10.0, (most * 10.0).round() / 10.0)
     }

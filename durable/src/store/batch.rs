@@ -103,6 +103,14 @@ pub(crate) enum WriteResult {
 }
 
 impl Write {
+    /// Records that a step which polls has now found nothing this many times. `sql/routines/polling.sql` says why that is stored
+    /// as the attempt 0. The kind and the message are for the admin API of format 1, which expects a failure in every such row.
+    pub fn empty_look(step: StepWrite, looks: u64, next_in: Duration) -> Self {
+        let error =
+            format!(r#"{{"kind": "polling", "message": "nothing yet: the step is polling", "looks": {looks}}}"#);
+        Self::FailedAttempt { step: StepWrite { attempt: 0, ..step }, error, retry_in: next_in }
+    }
+
     pub(super) fn payload_size(&self) -> usize {
         match self {
             Self::Start { run, .. } => run.input.len(),

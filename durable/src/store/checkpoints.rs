@@ -42,12 +42,13 @@ impl FromRow<'_, PgRow> for Entry {
             b'c' => Self::Checkpoint(row.try_get(8)?, Checkpoint::from_row(row)?),
             b'a' => {
                 let failed_attempts = row.try_get::<i32, _>("attempt")?.unsigned_abs();
-                let attempts_before_retry = row.try_get::<Option<i32>, _>("forgiven")?.unwrap_or(0).unsigned_abs();
+                let forgiven_attempts = row.try_get::<Option<i32>, _>("forgiven")?.unwrap_or(0).unsigned_abs();
+                let empty_looks = row.try_get::<Option<i64>, _>("number")?.unwrap_or(0).unsigned_abs();
                 let retry_in = Duration::try_from_secs_f64(row.try_get("retry_in")?).unwrap_or_default();
                 let timing = Timing::split(row.try_get::<Option<&str>, _>("build")?.unwrap_or_default()).1;
                 Self::Retrying(
                     row.try_get("key")?,
-                    Retrying { failed_attempts, attempts_before_retry, retry_in, timing },
+                    Retrying { failed_attempts, forgiven_attempts, empty_looks, retry_in, timing },
                 )
             }
             b'u' => Self::Unrecorded(row.try_get("key")?, Checkpoint::from_row(row)?),

@@ -50,6 +50,7 @@ const ROUTINES: &[&str] = files!("routines":
     start,
     debounce,
     schedules,
+    polling,
     record,
     tx_step,
     fenced_writes,

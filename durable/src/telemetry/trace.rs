@@ -32,7 +32,7 @@ pub(crate) fn step_span(key: &str, attempt: u32) -> Span {
 
 pub(crate) fn note_outcome(span: &Span, outcome: &str) {
     span.record("outcome", outcome);
-    mark_for_export(span, !matches!(outcome, "ok" | "interrupted"));
+    mark_for_export(span, !matches!(outcome, "ok" | "not_yet" | "interrupted"));
 }
 
 fn name_for_export(span: &Span, name: &str) {

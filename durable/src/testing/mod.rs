@@ -50,9 +50,9 @@ pub use replay_report::{Finding, Group, Prospect, ReplayReport};
 pub use steps::StepControl;
 
 use crate::worker::Worker;
-use crate::workflow::hooks::Hooks;
 pub use crate::workflow::hooks::Moment;
-use crate::{Builder, Engine, Error, Failure};
+use crate::workflow::hooks::{Hooks, Substitute};
+use crate::{Builder, Engine, Error};
 
 /// An engine under a test's control. It is the only worker on its database, which must be the test's own.
 pub struct Kit {
@@ -113,7 +113,7 @@ impl Kit {
 }
 
 impl Hooks for Controls {
-    fn substitute(&self, step: &str) -> Option<Result<Arc<str>, Failure>> {
+    fn substitute(&self, step: &str) -> Option<Substitute> {
         self.steps.lock().get_mut(step)?.substitute()
     }
 

@@ -2,25 +2,25 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
 
 use super::Kit;
 use crate::round_trip::{self, MAX_SIZE_LIMIT};
+use crate::workflow::hooks::Substitute;
 use crate::{Failure, RoundTrip};
 
 /// What a test has arranged for the steps of one name.
 #[derive(Default)]
 pub(super) struct Script {
-    /// The failures for the next attempts, one each.
-    next: VecDeque<Failure>,
+    /// The results of the next attempts, one each.
+    next: VecDeque<Substitute>,
     /// The result of every attempt after those. With `None`, the step's own body runs.
-    then: Option<Result<Arc<str>, Failure>>,
+    then: Option<Substitute>,
     pub executions: usize,
 }
 
 impl Script {
-    pub fn substitute(&mut self) -> Option<Result<Arc<str>, Failure>> {
-        let result = self.next.pop_front().map(Err).or_else(|| self.then.clone());
+    pub fn substitute(&mut self) -> Option<Substitute> {
+        let result = self.next.pop_front().or_else(|| self.then.clone());
         self.executions += usize::from(result.is_some());
         result
     }
@@ -56,7 +56,8 @@ impl StepControl<'_> {
         edit(self.kit.controls.steps.lock().entry(self.name.clone()).or_default())
     }
 
-    /// Makes every attempt give this value. One of another type than the step's stalls the run.
+    /// Makes every attempt give this value. One of another type than the step's stalls the run. For a step that polls, give
+    /// the value that its caller gets.
     ///
     /// # Panics
     ///
@@ -64,7 +65,7 @@ impl StepControl<'_> {
     #[track_caller]
     pub fn returns<T: RoundTrip>(&self, value: T) -> &Self {
         match round_trip::encode(&value, MAX_SIZE_LIMIT) {
-            Ok(json) => self.edit(|script| script.then = Some(Ok(json.into()))),
+            Ok(json) => self.edit(|script| script.then = Some(Substitute::Value(json.into()))),
             Err(refusal) => panic!("the value for step {:?} cannot be stored: {refusal}", self.name),
         }
         self
@@ -73,14 +74,26 @@ impl StepControl<'_> {
     /// Makes every attempt fail.
     pub fn fails(&self, failure: impl Into<Failure>) -> &Self {
         let failure = failure.into();
-        self.edit(|script| script.then = Some(Err(failure)));
+        self.edit(|script| script.then = Some(Substitute::Failure(failure)));
         self
     }
 
     /// Makes the next attempts fail, this many of them.
     pub fn fails_times(&self, times: usize, failure: impl Into<Failure>) -> &Self {
-        let failures = std::iter::repeat_n(failure.into(), times);
+        let failures = std::iter::repeat_n(Substitute::Failure(failure.into()), times);
         self.edit(|script| script.next.extend(failures));
+        self
+    }
+
+    /// Makes every look of a step that polls find nothing. A step that does not poll stalls its run.
+    pub fn finds_nothing(&self) -> &Self {
+        self.edit(|script| script.then = Some(Substitute::NotYet));
+        self
+    }
+
+    /// Makes the next looks of a step that polls find nothing, this many of them.
+    pub fn finds_nothing_times(&self, times: usize) -> &Self {
+        self.edit(|script| script.next.extend(std::iter::repeat_n(Substitute::NotYet, times)));
         self
     }
 

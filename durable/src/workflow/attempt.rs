@@ -122,7 +122,8 @@ impl Attempt {
     }
 
     /// A UUID for this step of this run, the same on every attempt, worker and build. Give it to the
-    /// service that the step calls, so that a step which repeats has its effect once.
+    /// service that the step calls, so that a step which repeats has its effect once. All the looks of a step that polls
+    /// have the same one.
     ///
     /// It is the version 5 UUID of the step's key, with the run's `run_id` as the namespace. In a fork, a step that may
     /// have begun in the original, and that is not meant to be repeated, has the key that it had there.
@@ -134,7 +135,8 @@ impl Attempt {
     }
 
     /// One more than the number of attempts that have failed. An attempt that a crash cut short, or whose
-    /// transaction met a conflict, is made again under the same number.
+    /// transaction met a conflict, is made again under the same number. A look that finds nothing has not failed, so the
+    /// next has the same number too.
     pub fn number(&self) -> u32 {
         self.number
     }

@@ -55,6 +55,14 @@ impl AttemptFailure {
     }
 }
 
+/// Why a body has given no value.
+pub enum NoValue {
+    /// It has returned an error.
+    Failed(AttemptFailure),
+    /// The step polls, and the body has returned `None`.
+    NotYet,
+}
+
 /// How an execution ended, as reported to the supervisor.
 pub(crate) enum Report {
     /// The body's value, as checked JSON, still to be recorded.
@@ -62,6 +70,8 @@ pub(crate) enum Report {
     /// The body succeeded, and this is why its value cannot be recorded.
     Unstorable(String),
     Failed(AttemptFailure),
+    /// The step polls, and this look has found nothing.
+    NotYet,
     /// The transaction committed, with this value in its checkpoint.
     Committed(Arc<str>),
     /// A tx step's transaction was interrupted, perhaps while it was committing, and may succeed if it is repeated.
@@ -87,6 +97,7 @@ impl Report {
                 FailureKind::Panic => "panic",
                 _ => "error",
             },
+            Self::NotYet => "not_yet",
             Self::Unstorable(_) | Self::Stall(_) => "stalled",
             Self::Interrupted(_) | Self::NotPolled | Self::Throttled(_) | Self::Lost => "interrupted",
         }
@@ -140,14 +151,14 @@ impl<'s, T> Execution<'s, T> {
     }
 
     /// Runs a plain step's body.
-    pub async fn run(mut self, body: impl Future<Output = Result<T, AttemptFailure>>) {
+    pub async fn run(mut self, body: impl Future<Output = Result<T, NoValue>>) {
         self.runner.run(body).await;
     }
 }
 
 impl<T> BodyRunner<'_, T> {
     /// Runs a body, checks that its value can be stored, and sets the report.
-    pub(super) async fn run(&mut self, body: impl Future<Output = Result<T, AttemptFailure>>) {
+    pub(super) async fn run(&mut self, body: impl Future<Output = Result<T, NoValue>>) {
         let Step { run, key, codec, .. } = self.step;
         if run.crashes_at(key, Moment::BeforeEffect) {
             return pending().await;
@@ -163,7 +174,8 @@ impl<T> BodyRunner<'_, T> {
                 Ok(json) => Report::Returned(json.into()),
                 Err(refusal) => Report::Unstorable(format!("the result of step {key:?} cannot be stored: {refusal}")),
             },
-            Ok(Err(failed)) => Report::Failed(failed),
+            Ok(Err(NoValue::Failed(failed))) => Report::Failed(failed),
+            Ok(Err(NoValue::NotYet)) => Report::NotYet,
             Err(panic) => {
                 let message = format!("the step panicked: {}", text::of_panic(&*panic));
                 Report::Failed(AttemptFailure::retryable(Failure::new(FailureKind::Panic, &message)))

@@ -6,11 +6,22 @@ use crate::Failure;
 
 pub(crate) trait Hooks: Send + Sync {
     /// The result to use for an attempt at the step with this name, instead of running its body.
-    fn substitute(&self, step: &str) -> Option<Result<Arc<str>, Failure>>;
+    fn substitute(&self, step: &str) -> Option<Substitute>;
 
     /// Crashes the worker if the test asked for a crash at this moment, and returns whether it did. If so, the pass is
     /// about to be dropped.
     fn crashes_at(&self, workflow: &'static str, key: &str, moment: Moment) -> bool;
+}
+
+/// What a test puts in place of one execution of a step's body.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "testing"), allow(dead_code))]
+pub(crate) enum Substitute {
+    /// The step's result, as JSON.
+    Value(Arc<str>),
+    Failure(Failure),
+    /// A look that finds nothing.
+    NotYet,
 }
 
 /// A point in a step's life.

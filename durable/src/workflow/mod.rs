@@ -31,7 +31,7 @@ pub use attempt::Attempt;
 pub(crate) use child::continue_as_new;
 pub use child::{Child, StartChild};
 pub use definition::Workflow;
-pub use execution::AttemptFailure;
+pub use execution::{AttemptFailure, NoValue};
 pub(crate) use execution::{Grant, MayBegin, Phase, Report};
 pub(crate) use step::undecodable;
 pub use step::{Step, call, call_or_skip};

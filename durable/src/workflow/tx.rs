@@ -12,7 +12,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::execution::{BodyRunner, Execution};
-use super::{AttemptFailure, Report, Step};
+use super::{AttemptFailure, NoValue, Report, Step};
 use crate::model::{Interruption, Isolation, Stall, Timing};
 use crate::replay::split;
 use crate::store::tx_step;
@@ -119,6 +119,13 @@ fn interrupted(kind: FaultKind, cause: impl ToString) -> Report {
     Report::Interrupted(Fault::new(kind, cause))
 }
 
+fn swallowed_error() -> Report {
+    Report::Failed(AttemptFailure::retryable(
+        "the step returned Ok after one of its statements failed, which aborts a transaction. Return the error, or run \
+         the statement in a nested `begin()`",
+    ))
+}
+
 fn is_interruption(error: &sqlx::Error) -> bool {
     is_transient(error) || breaks_connection(error)
 }
@@ -168,7 +175,7 @@ impl<'s, T> Execution<'s, T> {
 
 impl<T> Committer<'_, '_, T> {
     /// Runs the body.
-    pub async fn run(&mut self, body: impl Future<Output = Result<T, AttemptFailure>>) {
+    pub async fn run(&mut self, body: impl Future<Output = Result<T, NoValue>>) {
         self.runner.run(body).await;
     }
 
@@ -205,10 +212,7 @@ impl<T> Committer<'_, '_, T> {
                 run.environment.role_setters.lock().insert(split(key).1.to_owned());
                 interrupted(FaultKind::Other, "it may have left a role set that cannot write its checkpoint")
             }
-            Err(error) if tx_step::was_aborted(&error) => Report::Failed(AttemptFailure::retryable(
-                "the step returned Ok after one of its statements failed, which aborts a transaction. Return the \
-                 error, or run the statement in a nested `begin()`",
-            )),
+            Err(error) if tx_step::was_aborted(&error) => swallowed_error(),
             Err(error) if is_interruption(&error) => Report::Interrupted(error.into()),
             Err(error) => stall(&format!(
                 "the checkpoint of tx step {key:?} was refused, and its writes rolled back: {error}. Remove the \
@@ -268,6 +272,7 @@ impl<T> Committer<'_, '_, T> {
                     None => Report::Failed(failed),
                 }
             }
+            (Err(error), Report::NotYet) if tx_step::was_aborted(&error) => swallowed_error(),
             (_, Report::Unstorable(why)) => {
                 stall(&format!("{why}. Its writes were rolled back. Change the step, then resume"))
             }

@@ -33,7 +33,7 @@ const ERRORS: [Option<&str>; 12] = [
 
 /// The batch statement carries every kind of write, and these pick out the kinds that come after the first.
 const BATCH: &str = "SELECT durable.insert_runs(";
-const IN_BATCH: [&str; 5] = ["@child:", "@receive:", "@woke:", "waiting", "completed"];
+const IN_BATCH: [&str; 6] = ["polling", "@child:", "@receive:", "@woke:", "waiting", "completed"];
 
 const WORD: Signal<String> = Signal::new("word");
 const NUMBER: Signal<u8> = Signal::new("word");
@@ -69,6 +69,12 @@ async fn book(tx: &mut PgConnection, #[state] bodies: &Bodies, #[attempt] attemp
     if attempt.number() == 1 { Err("not yet".into()) } else { Ok(()) }
 }
 
+#[step(poll = "1ms")]
+async fn look(#[state] bodies: &Bodies, #[attempt] attempt: &Attempt) -> Result<Option<()>, Failure> {
+    bodies.note(attempt);
+    Ok((bodies.of(attempt.workflow_id(), "look") > 1).then_some(()))
+}
+
 #[workflow]
 async fn leaf(_cx: &mut Ctx<'_>) -> Result<(), Failure> {
     Ok(())
@@ -82,6 +88,7 @@ async fn tour(cx: &mut Ctx<'_>, has_continued: bool) -> Result<(), Failure> {
     }
     call(cx).await?;
     book(cx).await?;
+    look(cx).await?;
     cx.publish(NEWS, 2).await;
     cx.sleep("nap", Duration::from_millis(1)).await?;
     leaf::child(cx).await?;

@@ -20,7 +20,7 @@ function actions({ id, status, finished_at, worker, obstacles, steps }) {
   const refused = steps.find((step) => step.state === "refused")?.key;
   const isCompensated = steps.some((step) => step.key.includes("@undo:"));
   const failedUndo = finished_at && steps.find((step) => step.key.includes("@undo:") && step.state === "failed")?.key;
-  const stuck = failedUndo || (subject("failed") ?? subject("backoff") ?? refused);
+  const stuck = failedUndo || (subject("failed") ?? subject("backoff") ?? subject("polling") ?? refused);
   /** @param {string} label @param {string} kind @param {Params} given */
   const act = (label, kind = "", given = {}) => button(label, { do: "act", action: label.toLowerCase(), id, ...given }, kind);
   return [
@@ -93,7 +93,7 @@ export async function run(params, { allows_actions }) {
     h(
       "p.buttons",
       {},
-      !["retrying", "refused"].includes(state) && button("Show the value", { do: "payload", id, step: key }),
+      !["retrying", "polling", "refused"].includes(state) && button("Show the value", { do: "payload", id, step: key }),
       allows_actions && button("Fork from here", { do: "act", action: "fork", id, step: key }),
     );
   const pages = h(

@@ -20,7 +20,12 @@ function stepStatus(step) {
   if (step.error?.kind === "timeout" && isWait(step)) return ["cancelled", "timed out"];
   if (step.error?.kind === "cancelled") return ["cancelled", "cancelled"];
   if (step.state === "refused") return ["stalled", "not stored"];
-  return [{ supplied: "queued", retrying: "waiting" }[step.state] ?? step.state, step.state];
+  return [{ supplied: "queued", retrying: "waiting", polling: "waiting" }[step.state] ?? step.state, step.state];
+}
+
+/** @param {{ looks: number }} polling */
+function looksText({ looks }) {
+  return `${looks} ${looks === 1 ? "look" : "looks"} found nothing`;
 }
 
 /** @param {Step} step @param {string} end @returns {Bar[]} */
@@ -29,6 +34,12 @@ function bars(step, end) {
     { from: failed_at, to: Date.parse(retry_at) < Date.parse(end) ? retry_at : end, status: "backoff", title: "Backoff" },
     { from: started_at, to: failed_at, status: "failed", title: `Attempt ${attempt}: ${failureText(error)}` },
   ]);
+  if (step.polling) {
+    const { first_look_at, next_look_at } = step.polling;
+    const until = step.recorded_at ?? end;
+    const to = Date.parse(next_look_at) < Date.parse(until) ? next_look_at : until;
+    all.unshift({ from: first_look_at, to, status: "waiting", title: looksText(step.polling) });
+  }
   if (!step.recorded_at) return all;
   const [status, title] = stepStatus(step);
   return [...all, { from: step.started_at ?? step.recorded_at, to: step.recorded_at, status: isWait(step) ? "waiting" : status, title }];
@@ -43,6 +54,7 @@ function details(step, buttons) {
     "div.details",
     {},
     h("p.faint", {}, "Key ", h("code", {}, step.key), step.build && `, build ${step.build}`, step.recorded_at && `, recorded at ${step.recorded_at}`),
+    step.polling && h("p", {}, `${looksText(step.polling)}, the last at ${step.polling.last_look_at}`),
     attempts.length > 0 && h("ul", {}, attempts),
     step.error && h("p.error", {}, failureText(step.error)),
     step.child_id && h("p", {}, "Started ", runLink(step.child_id)),

@@ -41,6 +41,7 @@ interface Step {
   recorded_at: string | null;
   child_id: string | null;
   failed_attempts: { attempt: number; error: Failure; build: string; started_at: string; failed_at: string; retry_at: string }[];
+  polling: { looks: number; first_look_at: string; last_look_at: string; next_look_at: string } | null;
 }
 
 interface Story extends Run {

@@ -9,4 +9,4 @@ pub(crate) use action::check_json;
 pub use action::{Action, Operator};
 pub use fleet::{QueueInfo, ScheduleInfo, WorkerInfo};
 pub use listing::{Count, Cursor, Filter, Run};
-pub use story::{ActionRecord, FailedAttempt, FailureInfo, Message, Payload};
+pub use story::{ActionRecord, FailedAttempt, FailureInfo, Message, Payload, Polling};

@@ -92,3 +92,24 @@ pub struct FailedAttempt {
     pub failed_at: Timestamp,
     pub retry_at: Timestamp,
 }
+
+/// The looks of a step that polls, as far as they have found nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Polling {
+    /// How many have found nothing.
+    pub looks: u64,
+    /// When the first of them began.
+    pub first_look_at: Timestamp,
+    /// When the last of them ended.
+    pub last_look_at: Timestamp,
+    /// When the look after that is due, or was.
+    pub next_look_at: Timestamp,
+}
+
+/// How many looks have found nothing.
+impl std::fmt::Display for Polling {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {} found nothing", self.looks, if self.looks == 1 { "look" } else { "looks" })
+    }
+}

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{BULK_TIMEOUT, Store};
-use crate::model::admin::{ActionRecord, FailedAttempt, FailureInfo, Message, Payload, Run};
+use crate::model::admin::{ActionRecord, FailedAttempt, FailureInfo, Message, Payload, Polling, Run};
 
 /// A [`Run`], with the further columns of its row that explain why it is not running.
 #[derive(Deserialize)]
@@ -36,6 +36,13 @@ pub(crate) struct AttemptRow {
     pub key: String,
     #[serde(flatten)]
     pub attempt: FailedAttempt,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct PollingRow {
+    pub key: String,
+    #[serde(flatten)]
+    pub polling: Polling,
 }
 
 /// One thing that a waiting run waits for, as its pass stored it in the column `awaits`.
@@ -101,7 +108,7 @@ impl Store {
         self.read(|| self.query(sql).bind(&run.id).bind(run.run_id).bind(before).bind(most as i64)).await
     }
 
-    /// The keys of up to 100 steps that have failed attempts and no checkpoint.
+    /// The keys of up to 100 steps that have failed attempts or looks, and no checkpoint.
     pub async fn open_steps_of(&self, run: &Run) -> sqlx::Result<Vec<String>> {
         let sql = "
             SELECT pg_catalog.to_json(key)::text FROM (
@@ -118,8 +125,17 @@ impl Store {
         let sql = as_json!(
             "SELECT key, attempt, error - 'value' AS error, build, started_at, failed_at, retry_at FROM (
                  SELECT *, pg_catalog.row_number() OVER (PARTITION BY key ORDER BY attempt DESC) AS place
-                 FROM durable.failed_attempts WHERE workflow_id = $1 AND run_id = $2 AND key = ANY ($3)
+                 FROM durable.failed_attempts WHERE workflow_id = $1 AND run_id = $2 AND key = ANY ($3) AND attempt > 0
              ) AS ranked WHERE place <= 20 ORDER BY key, attempt"
+        );
+        self.read(|| self.query(sql).bind(&run.id).bind(run.run_id).bind(keys)).await
+    }
+
+    /// The looks of those of these steps that have polled and found nothing.
+    pub async fn looks_of(&self, run: &Run, keys: &[&str]) -> sqlx::Result<Vec<PollingRow>> {
+        let sql = as_json!(
+            "SELECT key, error->'looks' AS looks, started_at AS first_look_at, failed_at AS last_look_at, retry_at AS next_look_at
+             FROM durable.failed_attempts WHERE workflow_id = $1 AND run_id = $2 AND key = ANY ($3) AND attempt = 0"
         );
         self.read(|| self.query(sql).bind(&run.id).bind(run.run_id).bind(keys)).await
     }

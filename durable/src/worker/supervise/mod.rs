@@ -1,5 +1,6 @@
 //! Supervisors. Each takes one operation from its first attempt to its checkpoint, from outside the workflow's future.
 
+mod backoff;
 mod checkpoint;
 mod execution;
 mod half_open;
@@ -7,7 +8,6 @@ mod rate_limit;
 mod records;
 mod tx;
 
-use std::fmt;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +21,8 @@ use crate::FailureKind;
 use crate::model::text::storable;
 use crate::model::{Content, Retrying, Stall, StepSpec, Timing};
 use crate::replay::{Request, StandIn, Task, Wait};
-use crate::store::{StepWrite, Store, Write};
+use crate::store::{StepWrite, Store};
+use crate::workflow::hooks::Substitute;
 use crate::workflow::{AttemptFailure, Report};
 
 /// The worker's task for one operation. It decides when the body executes, retries it, and records the outcome.
@@ -32,8 +33,8 @@ struct Supervisor<'p> {
     began: Instant,
     /// Whether this operation is counted in the pass's `Activity::working`.
     working: bool,
-    /// The last attempt that took a rate limit's token.
-    has_token_for: u32,
+    /// Whether the attempt or look that is under way has taken its rate limit's token.
+    has_token: bool,
     /// Changes if the run has been woken since the step last asked for a token.
     woken: Option<watch::Receiver<()>>,
 }
@@ -42,6 +43,8 @@ struct Supervisor<'p> {
 enum Attempted {
     Recordable(Content),
     Failed(AttemptFailure),
+    /// The step polls, and this look has found nothing.
+    NotYet,
     /// The attempt did not begin, and should ask the rate limit for a token again after this long.
     Throttled(Duration),
 }
@@ -50,7 +53,7 @@ pub(super) fn supervise<'p>(pass: &'p Pass<'p>, request: Request) -> BoxFuture<'
     let attempt = request.retrying.failed_attempts.saturating_add(1);
     pass.activity.lock().engine_tasks += usize::from(!matches!(request.task, Task::Step(..)));
     let mut supervisor =
-        Supervisor { pass, request, attempt, began: Instant::now(), working: false, has_token_for: 0, woken: None };
+        Supervisor { pass, request, attempt, began: Instant::now(), working: false, has_token: false, woken: None };
     Box::pin(async move {
         let _: Result<(), Done> = supervisor.run().await;
     })
@@ -101,10 +104,7 @@ impl<'p> Supervisor<'p> {
                 (None, Some(isolation)) => self.attempt_tx(spec, isolation).await?,
                 (Some(result), _) => {
                     self.begin_work().await?;
-                    result.map_or_else(
-                        |failure| Attempted::Failed(AttemptFailure::retryable(failure)),
-                        |json| Attempted::Recordable(Content::Output(json)),
-                    )
+                    self.interpret_substitute(spec, result)
                 }
             };
             match attempted {
@@ -121,25 +121,12 @@ impl<'p> Supervisor<'p> {
                 Attempted::Failed(AttemptFailure { failure, may_retry: true })
                     if !failure.is_permanent() && self.counted_attempt() <= spec.retries =>
                 {
-                    let wait = failure.requested_wait().unwrap_or_else(|| spec.backoff_after(self.counted_attempt()));
-                    let (key, attempt) = (&*self.request.key, self.attempt);
-                    tracing::info!(key, attempt, ?wait, failure = ?failure.message(), "a step failed, and will be retried");
-                    let write =
-                        Write::FailedAttempt { step: self.step_write(), error: failure.to_json(), retry_in: wait };
-                    let doing = fmt::from_fn(|f| write!(f, "record a failed attempt at {key:?}"));
-                    self.store()
-                        .record(&self.pass.run.fence, doing, write)
-                        .await
-                        .map_err(|gave_up| self.pass.give_up(gave_up))?;
-                    backoff = Some(wait);
-                    self.pass.run.replay.note_failed_attempt();
-                    self.attempt = self.attempt.saturating_add(1);
-                    self.request.may_have_begun = false;
-                    self.set_working(false);
+                    backoff = Some(self.record_failed_attempt(spec, &failure).await?);
                 }
                 Attempted::Failed(AttemptFailure { failure, .. }) => {
                     return self.record(Content::Error(failure.to_json().into()), None).await;
                 }
+                Attempted::NotYet => backoff = Some(self.record_empty_look(spec).await?),
                 Attempted::Throttled(wait) => self.wait_for_token(wait).await?,
                 Attempted::Recordable(content) => return self.record(content, None).await,
             }
@@ -147,7 +134,7 @@ impl<'p> Supervisor<'p> {
     }
 
     /// Uses a value that was supplied for the step, if there is one. This is checked after each backoff, because a step
-    /// that keeps failing is the one that an operator is likely to supply a value for.
+    /// that keeps failing or polling is the one that an operator is likely to supply a value for.
     async fn adopt_if_supplied(&mut self) -> Result<(), Done> {
         let (store, run, key) = (self.store(), &self.pass.run, &self.request.key);
         let read = self.pass.retry("read a checkpoint", || store.read_checkpoint(&run.fence, key));
@@ -176,11 +163,6 @@ impl<'p> Supervisor<'p> {
         self.pass.run.replay.stop_waiting(self.request.op).then_some(()).ok_or(Done)
     }
 
-    /// The attempt's number as it counts against `retries`, which starts again when a failed run is retried.
-    fn counted_attempt(&self) -> u32 {
-        self.attempt.saturating_sub(self.request.retrying.attempts_before_retry)
-    }
-
     /// The request, updated with the number of attempts that have failed.
     fn request_so_far(&self) -> Request {
         let retrying = Retrying { failed_attempts: self.attempt - 1, ..Retrying::default() };
@@ -207,10 +189,25 @@ impl<'p> Supervisor<'p> {
             Report::Returned(json) => Ok(Attempted::Recordable(Content::Output(json))),
             Report::Unstorable(why) => Ok(Attempted::Recordable(refusal(&why))),
             Report::Failed(failed) => Ok(Attempted::Failed(failed)),
+            Report::NotYet => Ok(Attempted::NotYet),
             Report::Stall(stall) => Err(self.stall(stall)),
             Report::Throttled(wait) => Ok(Attempted::Throttled(wait)),
             Report::Lost => Err(self.pass.mark_lost()),
             Report::Committed(_) | Report::Interrupted(_) | Report::NotPolled => Err(Done),
+        }
+    }
+
+    fn interpret_substitute(&self, spec: &StepSpec, substitute: Substitute) -> Attempted {
+        match substitute {
+            // A test may give a step that polls the `None` that its body would return.
+            Substitute::Value(json)
+                if spec.poll.is_some() && &*json == "null" && (self.request.accepts)(&json).is_err() =>
+            {
+                Attempted::NotYet
+            }
+            Substitute::Value(json) => Attempted::Recordable(Content::Output(json)),
+            Substitute::Failure(failure) => Attempted::Failed(AttemptFailure::retryable(failure)),
+            Substitute::NotYet => Attempted::NotYet,
         }
     }
 

@@ -13,7 +13,7 @@ impl Supervisor<'_> {
     /// taken.
     pub(super) async fn take_rate_token(&mut self) -> Result<Option<Duration>, Done> {
         let Task::Step(spec, key, _) = &self.request.task else { return Ok(None) };
-        let Some(limit) = spec.rate_limit.filter(|_| self.has_token_for != self.attempt) else { return Ok(None) };
+        let Some(limit) = spec.rate_limit.filter(|_| !self.has_token) else { return Ok(None) };
         self.until_allowed().await?;
         self.woken = Some(self.pass.woken.subscribe());
         let (store, fence, step) = (self.store(), &self.pass.run.fence, &self.request.key);
@@ -23,7 +23,7 @@ impl Supervisor<'_> {
             .await?
         {
             Token::Taken => {
-                self.has_token_for = self.attempt;
+                self.has_token = true;
                 Ok(None)
             }
             Token::AskAgainIn(wait) => Ok(Some(wait)),
