@@ -113,7 +113,7 @@ impl Expander<'_> {
             ),
         };
         let checked = match policy.polls() {
-            true => quote_spanned!(place=> #at_expr::Looked::found(#value).map(|#value| #checked)),
+            true => quote_spanned!(place=> #at_expr::optional::<#value_type>(#value)),
             false => checked,
         };
         let argument = if kind == Kind::Tx { Supplies::transaction(attribute.span()) } else { quote!(()) };

@@ -93,26 +93,6 @@ pub fn look<T>(body: impl Future<Output = Result<Option<T>, NoValue>>) -> impl F
     body.map(|result| result?.ok_or(NoValue::NotYet))
 }
 
-/// Requires the initialiser of an inline step that polls to be an `Option`.
-#[diagnostic::on_unimplemented(
-    message = "an inline step with `poll` needs an `Option`, and its initialiser gives `{Self}`",
-    label = "give `Some(value)`, or `None` to look again later",
-    note = "if it gives a `Result`, add `?`, so that an `Err` fails the step"
-)]
-pub trait Looked {
-    type Value;
-    fn found(self) -> Option<Self::Value>;
-}
-
-#[diagnostic::do_not_recommend]
-impl<T> Looked for Option<T> {
-    type Value = T;
-
-    fn found(self) -> Self {
-        self
-    }
-}
-
 #[diagnostic::on_unimplemented(
     message = "this step can run more than once, and its `{Self}` argument cannot be cloned",
     label = "each attempt needs one of its own",
@@ -179,6 +159,27 @@ impl<T> Declared<T> for T {
     fn same(value: T) -> T {
         value
     }
+}
+
+/// The same for an inline step that polls, whose initialiser `Self` is an `Option` of the step's type.
+#[diagnostic::on_unimplemented(
+    message = "this inline step has `poll`, so its initialiser must give `Option<{T}>`, and it gives `{Self}`",
+    label = "give `Some(value)`, or `None` to look again later",
+    note = "if it gives a `Result`, add `?`, so that an `Err` fails the step"
+)]
+pub trait Optional<T> {
+    fn into_option(self) -> Option<T>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T> Optional<T> for Option<T> {
+    fn into_option(self) -> Self {
+        self
+    }
+}
+
+pub fn optional<T>(value: impl Optional<T>) -> Option<T> {
+    value.into_option()
 }
 
 /// Carries the type of an inline step's initialiser, in order to refuse a `Result` that lacks its `?`. As for

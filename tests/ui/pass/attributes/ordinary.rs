@@ -126,6 +126,24 @@ async fn everything(cx: &mut Ctx<'_>, r#type: String, mut count: u32) -> anyhow:
     Ok(grow(cx, described).await?)
 }
 
+type Lookup<T> = Result<T, std::io::Error>;
+
+#[step(poll = "5s..1m")]
+async fn first_of<T: durable::RoundTrip + Clone + Sync>(items: &[T], skipped: usize) -> Lookup<Option<T>> {
+    Ok(items.get(skipped).cloned())
+}
+
+#[durable::tx_step(poll = "5s", late = "skip", timeout = "1s")]
+async fn settled(tx: &mut sqlx::PgConnection, id: String) -> anyhow::Result<std::option::Option<()>> {
+    Ok(sqlx::query("SELECT $1").bind(id).fetch_optional(tx).await?.map(drop))
+}
+
+#[workflow]
+async fn polls(cx: &mut Ctx<'_>, id: String) -> Result<u8, Failure> {
+    settled(cx, id).await?;
+    first_of(cx, &[1, 2], 1).await
+}
+
 /// Every call gives a future that a handler can hold.
 fn _calls_are_send(engine: Engine, mut tx: sqlx::PgTransaction<'static>, id: String) {
     tokio::spawn(async move {
