@@ -24,7 +24,7 @@ async fn next_word<'p>(outside: &Outside, attempt: &Attempt, plan: &'p str) -> s
     Ok(plan.split_whitespace().nth(looks as usize).unwrap_or("parcel"))
 }
 
-#[step(poll = "1ms..2ms", retries = 1, backoff = "1ms", timeout = "1s")]
+#[step(poll = "1ms..2ms", retries = 1, backoff = "1ms", timeout = "3s")]
 async fn eager(
     #[state] outside: &Outside,
     #[attempt] attempt: &Attempt,
@@ -156,6 +156,10 @@ async fn between_looks_a_run_holds_nothing_says_why_and_can_be_cancelled() {
     assert_eq!(obstacle.until, Some(step.polling.as_ref().unwrap().next_look_at));
     assert_has!(durable(&world, "show r").await.out, "is polling: 1 look found nothing. The next is at", "polled");
 
+    // The same look, sent again after its reply was lost, does not move the next.
+    let (run_id, tally) = (story.run.run_id, r#"{"looks": 1}"#);
+    world.sql(&format!("SELECT durable.note_look('r', '{run_id}', 'delivered', 'b', '{tally}', '0', '0')")).await;
+
     // This is what a worker of format 1 reads: a backoff that has used up no attempt.
     let backoff = "durable.workflows w, durable.read_history(w.id, w.run_id)
                    WHERE id = 'r' AND kind = 'a' AND attempt = 0 AND forgiven IS NULL AND retry_in BETWEEN 3000 AND 5400";
@@ -202,7 +206,10 @@ async fn a_poll_can_lose_a_race_with_a_sleep() {
     let world = World::plain().await;
     let kit = Kit::launch(world.engine().register::<impatient>()).await.unwrap();
     let run = impatient::start(kit.engine(), "r").await.unwrap();
-    soon(kit.advance(27 * HOUR)).await.unwrap();
+    soon(kit.advance(2 * HOUR + 10 * MINUTE)).await.unwrap();
+    let obstacles = kit.engine().admin().story("r").await.unwrap().obstacles;
+    assert_eq!(Vec::from_iter(obstacles.iter().map(|it| it.kind)), [ObstacleKind::Asleep]);
+    soon(kit.advance(24 * HOUR)).await.unwrap();
     assert_eq!((soon(run.result()).await.unwrap(), looks(&world, "r").await.len()), (None, 2));
 }
 

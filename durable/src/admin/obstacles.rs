@@ -99,7 +99,7 @@ impl Admin {
             }
         }
         obstacles.extend(story.steps.iter().filter_map(|step| backoff(step, story.read_at)));
-        obstacles.extend(story.steps.iter().filter_map(|step| next_look(step, story.read_at)));
+        obstacles.extend(story.steps.iter().filter_map(|step| next_look(step, story)));
         obstacles.extend(blockers.rate_turns.iter().map(|(limit, turn)| {
             let explanation = format!("A step is at the rate limit {limit:?}");
             Obstacle::new(ObstacleKind::RateLimit, Some(limit), explanation).until(", and has its turn at", Some(*turn))
@@ -215,8 +215,13 @@ fn backoff(step: &StepRecord, now: Timestamp) -> Option<Obstacle> {
     )
 }
 
-fn next_look(step: &StepRecord, now: Timestamp) -> Option<Obstacle> {
-    let polling = step.polling.as_ref().filter(|it| step.state == StepState::Polling && it.next_look_at > now)?;
+fn next_look(step: &StepRecord, Story { run, read_at, .. }: &Story) -> Option<Obstacle> {
+    let polling = step.polling.as_ref().filter(|it| step.state == StepState::Polling && it.next_look_at > *read_at)?;
+    // A suspended run that is not due for the look has dropped the step, as it does the loser of a `select!`.
+    let is_due_for_it = run.due_at.is_some_and(|due| due.duration_since(polling.next_look_at).as_secs() < 60);
+    if run.worker.is_none() && !is_due_for_it {
+        return None;
+    }
     let explanation = format!("The step {:?} is polling: {polling}", step.key);
     Some(
         Obstacle::new(ObstacleKind::Polling, Some(&step.key), explanation)
