@@ -122,6 +122,7 @@ pub use durable_postgres_macros::workflow;
 /// | `retries = 5` | how many more attempts may follow an error, a panic or a timeout; none by default |
 /// | `backoff = "1s..1m"` | the wait between attempts, which doubles through this range with jitter. This is the default; `"5s"` is a fixed wait. The run holds no slot while it waits |
 /// | `retry_if = is_transient` | a function or closure from `&E` to `bool` that picks the errors to retry. Timeouts and panics do not pass through it |
+/// | `poll = "5s..1m"` | the step looks until it finds something, as [below](#polling). The interval grows as `backoff` does |
 /// | `timeout = "20s"` | how long one attempt may take; unlimited by default |
 /// | `rate_limit = "mail"` | the [`RateLimit`](crate::RateLimit) from which each attempt takes a token. The run stalls if none of that name has been declared |
 /// | `limit_key = order.tenant` | an expression over the caller's arguments, of a `Display` type: the key for that limit's rate per key. The run's own limit key by default |
@@ -134,10 +135,34 @@ pub use durable_postgres_macros::workflow;
 /// |---|---|
 /// | `#[state] gateway: &Gateway` | supplied from [`Builder::state`](crate::Builder::state). The [`Engine`](crate::Engine) is always available |
 /// | `#[attempt] attempt: &Attempt` | supplied; see [`Attempt`](crate::Attempt) |
-/// | any other | passed by the caller. If it is `Serialize`, a hash of it is recorded, and a replay that passes something else stalls. An owned one must be `Clone` if the step has retries |
+/// | any other | passed by the caller. If it is `Serialize`, a hash of it is recorded, and a replay that passes something else stalls. An owned one must be `Clone` if the step has retries or polls |
 /// | `#[unchecked] trace: &Trace` | passed by the caller, and left out of that hash |
 ///
 /// A `&mut` parameter is refused: a replay would lose its changes.
+///
+/// # Polling
+///
+/// With `poll`, the function returns `Result<Option<T>, E>`, and the workflow gets `Result<T, Failure>`. After `None` the
+/// step looks again later. The run holds no slot meanwhile, its history does not grow, and a cancellation or its deadline
+/// ends the wait.
+///
+/// ```
+/// use durable::{Ctx, Failure, step, workflow};
+/// # async fn ask_carrier(_: &str) -> std::io::Result<Option<String>> { Ok(None) }
+///
+/// #[step(poll = "5s..1m", retries = 3)]
+/// async fn delivered(id: &str) -> std::io::Result<Option<String>> {
+///     ask_carrier(id).await
+/// }
+///
+/// #[workflow]
+/// async fn track(cx: &mut Ctx<'_>, id: String) -> Result<String, Failure> {
+///     delivered(cx, &id).await
+/// }
+/// ```
+///
+/// `None` is not a failed attempt, and renews the step's `retries`, which thus count the failures in a row. `timeout` and
+/// `rate_limit` apply to each look.
 pub use durable_postgres_macros::step;
 
 /// Makes an async function a step whose writes commit together with its checkpoint: exactly once.
@@ -165,6 +190,7 @@ pub use durable_postgres_macros::step;
 /// | When the step | Then |
 /// |---|---|
 /// | returns `Ok` | its writes and its checkpoint commit. An error at commit, from a deferred constraint, is the step's error |
+/// | polls, and finds nothing | its writes roll back, and it looks again later in a new transaction |
 /// | returns `Err`, panics or times out | its writes roll back, and it is retried or its failure recorded, as for any step |
 /// | meets a serialization failure, a deadlock or an outage | the whole transaction runs again, whatever `retries` says. Return such errors with `?`, so that they can be recognised |
 /// | is left unpolled by its workflow while the transaction is open | the transaction is ended to free its locks, and runs again later |

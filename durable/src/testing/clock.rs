@@ -9,7 +9,7 @@ use crate::store::Backoff;
 use crate::worker::Wakeup;
 
 impl Kit {
-    /// Lets this much time pass for sleeps, signals' timeouts, backoffs, deadlines, rate limits and schedules.
+    /// Lets this much time pass for sleeps, signals' timeouts, backoffs, polls, deadlines, rate limits and schedules.
     ///
     /// It stops at each moment when something is due, and lets the engine [`settle`](Self::settle) there, so three
     /// sleeps of a day in a row end within three days. Between stops the clock runs on at its usual pace, which a
