@@ -231,7 +231,7 @@ async fn whatever_statement_keeps_failing_the_run_ends_or_stalls_or_the_worker_i
         "give_back",
         "show_status",
         "continue_run",
-        "tell_children",
+        "end_children",
         "drain_and_look",
         "read_wakes",
     ] {
