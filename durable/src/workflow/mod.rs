@@ -34,7 +34,7 @@ pub use callback::{Callback, CallbackResult};
 pub(crate) use child::continue_as_new;
 pub use child::{Child, StartChild};
 pub use definition::Workflow;
-pub use execution::AttemptFailure;
+pub use execution::{AttemptFailure, NoValue};
 pub(crate) use execution::{Grant, MayBegin, Phase, Report};
 pub use request::{Accept, Reply};
 pub(crate) use step::undecodable;
