@@ -46,7 +46,7 @@ async fn a_filled_schema_is_distributed_and_its_runs_go_on() {
         builder().distribute().await.unwrap();
     }
     let groups = "SELECT count(*) FROM pg_dist_partition WHERE partmethod = 'h' GROUP BY colocationid";
-    assert_eq!(world.all::<i64>(groups).await, [9]);
+    assert_eq!(world.all::<i64>(groups).await, [10]);
     let _engine = builder().launch().await.unwrap();
     world.open("held").await;
     runs[1].signal(WORD, "word".to_owned()).await.unwrap();

@@ -9,7 +9,7 @@ use support::script::script;
 
 use crate::assert_has;
 
-async fn serve(routes: Router) -> (Client, Url) {
+pub async fn serve(routes: Router) -> (Client, Url) {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
     tokio::spawn(axum::serve(listener, routes).into_future());

@@ -7,7 +7,7 @@
 
 DO $$
 DECLARE
-    sharded constant text[] := '{inputs, results, checkpoints, failed_attempts, messages, wakes, updates, interventions}';
+    sharded constant text[] := '{inputs, results, checkpoints, failed_attempts, messages, wakes, updates, interventions, tag_values}';
     name    text;
 BEGIN
     PERFORM create_distributed_table('durable.runs', 'id');

@@ -7,6 +7,7 @@
 --   'history'   the history that a run had before it continued as new; the subject is its run_id (retention.sql)
 --   'keys'      the automatic deduplication keys of the signals that such a history consumed (retention.sql)
 --   'run'       the data of a deleted run; the subject is its run_id (retention.sql)
+--   'tags'      the values that a transaction's tags have superseded (tags.sql)
 --   'slots'     correcting the count of a queue's kept slots, for no run; the subject is the queue (kept_slots.sql)
 
 CREATE OR REPLACE FUNCTION durable.defer(
@@ -47,6 +48,8 @@ BEGIN
         PERFORM durable.visit_children(work.origin, work.subject, work.after_id, work.created_by, most);
     WHEN 'keys' THEN
         PERFORM durable.erase_keys(work.workflow_id, work.origin, most);
+    WHEN 'tags' THEN
+        PERFORM durable.erase_old_tags(work.workflow_id, work.origin);
     WHEN 'slots' THEN
         PERFORM durable.recount_slots(work.subject);
     ELSE

@@ -15,7 +15,7 @@
 
 -- Whether the operation with this key acts outside its run. One of a kind that is not listed does.
 CREATE OR REPLACE FUNCTION durable.has_effect(key text) RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN key !~ '(^|/)@(now|uuid|patch|patch_from|sleep|woke|deadline|receive|publish|result|fork|compensating)([:#][^/]*)?$';
+RETURN key !~ '(^|/)@(now|uuid|patch|patch_from|sleep|woke|deadline|receive|publish|tag|result|fork|compensating)([:#][^/]*)?$';
 
 -- The path of the compensation that the operation with this key belongs to, or null.
 CREATE OR REPLACE FUNCTION durable.compensation_of(key text) RETURNS text LANGUAGE sql IMMUTABLE

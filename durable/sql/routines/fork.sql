@@ -179,6 +179,7 @@ BEGIN
     -- A claim looks for held children only if the run has started.
     UPDATE durable.runs SET holds_children = true, started_at = created_at WHERE id = fork_id AND children.holds;
     PERFORM durable.copy_history(run, fork, history, redone), durable.copy_messages(run, fork, history, redone, from_key, children.outdated);
+    PERFORM durable.copy_tags(run, fork);
     -- A second fork is there to do things again, and must not share keys with the first.
     IF run.status <> 'completed' AND durable.forked_as(run.id) IS NULL THEN
         PERFORM durable.inherit_keys(run, fork, history, redone, from_key);

@@ -1,4 +1,4 @@
--- The functions that applications may call. They are public, so their arguments and meaning never change.
+-- The functions that applications may call. They are public, so a call that has worked must always work, with the same meaning.
 
 -- Starts a run in the caller's transaction. Returns its id, or that of the unfinished run that has its deduplication
 -- key.
@@ -6,7 +6,8 @@ CREATE OR REPLACE FUNCTION durable.enqueue_workflow(
     workflow text, input jsonb, id text DEFAULT NULL, queue text DEFAULT 'default',
     delay interval DEFAULT NULL, deadline interval DEFAULT NULL, priority integer DEFAULT 0,
     limit_key text DEFAULT NULL, dedupe_key text DEFAULT NULL,
-    debounce_key text DEFAULT NULL, debounce_at_most interval DEFAULT NULL, traceparent text DEFAULT NULL
+    debounce_key text DEFAULT NULL, debounce_at_most interval DEFAULT NULL, traceparent text DEFAULT NULL,
+    tags jsonb DEFAULT NULL
 ) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
@@ -36,6 +37,7 @@ BEGIN
         WHEN debounce_key IS NOT NULL AND dedupe_key IS NOT NULL THEN 'a run cannot be both deduplicated and debounced'
         WHEN debounce_at_most <= '0' THEN 'debounce_at_most must be more than zero'
         WHEN debounce_at_most IS NOT NULL AND debounce_key IS NULL THEN 'debounce_at_most needs a debounce key'
+        ELSE durable.problem_with_tags(tags)
     END;
     IF problem IS NOT NULL THEN
         RAISE EXCEPTION 'cannot enqueue the workflow: %', problem USING ERRCODE = 'invalid_parameter_value';
@@ -47,7 +49,49 @@ BEGIN
     IF problem IS NOT NULL THEN
         RAISE EXCEPTION 'the id % is taken: %', to_json(id), problem USING ERRCODE = 'unique_violation';
     END IF;
+    IF tags IS NOT NULL THEN
+        PERFORM durable.tag_new_run(id, run_id, tags);
+    END IF;
     RETURN id;
+END $$;
+
+-- The enqueue_workflow of format 1, for the views and functions of the application's that were bound to it. See renamed.sql.
+CREATE OR REPLACE FUNCTION durable.enqueue_untagged(
+    workflow text, input jsonb, id text DEFAULT NULL, queue text DEFAULT 'default',
+    delay interval DEFAULT NULL, deadline interval DEFAULT NULL, priority integer DEFAULT 0,
+    limit_key text DEFAULT NULL, dedupe_key text DEFAULT NULL,
+    debounce_key text DEFAULT NULL, debounce_at_most interval DEFAULT NULL, traceparent text DEFAULT NULL
+) RETURNS text LANGUAGE sql
+RETURN durable.enqueue_workflow(workflow, input, id, queue, delay, deadline, priority, limit_key, dedupe_key, debounce_key, debounce_at_most, traceparent);
+
+-- Sets these tags on a run, finished or not, and removes those whose value is null. Returns false if no run has the id.
+CREATE OR REPLACE FUNCTION durable.tag_workflow(id text, tags jsonb) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    wanted  constant text := id;
+    run     durable.runs;
+    old     jsonb;
+    problem text := durable.problem_with_tags(jsonb_strip_nulls(coalesce(tags, 'null')));
+BEGIN
+    PERFORM durable.require_coordinator();
+    IF problem IS NULL THEN
+        SELECT * INTO run FROM durable.runs r WHERE r.id = wanted;
+        IF NOT FOUND THEN
+            RETURN false;
+        END IF;
+        old := durable.tags_of(run.id, run.origin);
+        -- Transactions that race can take a run past the limit, so only a call that adds a key is held to it.
+        IF NOT old ?& ARRAY(SELECT jsonb_object_keys(jsonb_strip_nulls(tags))) THEN
+            problem := durable.problem_with_tags(jsonb_strip_nulls(old || tags));
+        END IF;
+    END IF;
+    IF problem IS NOT NULL THEN
+        RAISE EXCEPTION 'cannot tag the run: %', problem USING ERRCODE = 'invalid_parameter_value';
+    END IF;
+    PERFORM durable.put_tag(run, key, value, NULL, NULL) FROM jsonb_each_text(tags) WHERE value IS NOT NULL OR old ? key;
+    PERFORM durable.defer(run.id, run.origin, 'tags', '');
+    RETURN true;
 END $$;
 
 -- Sends a signal. This function and the two below return 'sent', 'duplicate', 'finished' or 'unknown'.

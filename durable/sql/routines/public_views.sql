@@ -1,14 +1,22 @@
 -- The views that applications may read. They are public, so a column can be added at the end, and never removed.
 
--- One row for each run, with its input and its result.
+-- One row for each run, with its input, its result and its tags. No index serves a condition on `tags`, which is what the view tags is for.
 CREATE OR REPLACE VIEW durable.workflows AS
 SELECT r.id, r.run_id, r.name, r.status, i.input, o.output, o.error,
        r.queue, CASE WHEN r.status = 'stalled' THEN r.stall END AS stall_reason,
        r.created_at, r.started_at, r.due_at, r.finished_at, r.parent_id,
-       r.limit_key, r.priority, r.schedule, r.scheduled_for
+       r.limit_key, r.priority, r.schedule, r.scheduled_for,
+       jsonb_strip_nulls(coalesce((
+           SELECT jsonb_object_agg(t.key, t.value ORDER BY t.set_at, t.id) FROM durable.tag_values t
+           WHERE t.workflow_id = r.id AND t.origin = r.origin GROUP BY t.workflow_id), '{}')) AS tags
 FROM durable.runs r
 LEFT JOIN durable.inputs i ON i.workflow_id = r.id AND i.run_id = r.run_id
 LEFT JOIN durable.results o ON o.workflow_id = r.id AND o.run_id = r.run_id;
+
+-- One row for each tag of each run. An index gives the runs that have a key and a value, in the order of `created_at`, which is the run's.
+CREATE OR REPLACE VIEW durable.tags AS
+SELECT t.workflow_id, t.key, t.value, t.created_at FROM durable.current_tags t
+JOIN durable.runs r ON r.id = t.workflow_id AND r.origin = t.origin;
 
 -- The unfinished runs whose workflow and queue no live worker serves.
 CREATE OR REPLACE VIEW durable.unserved AS

@@ -116,12 +116,12 @@ RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH wanted AS MATERIALIZED (
         SELECT w.output::jsonb #>> '{}' AS id, gen_random_uuid() AS run_id, w.input, w.parent_id, parent.origin,
-               c.name, c.tie, c.trace, placed.*, coalesce(c.priority, parent.priority) AS priority,
+               c.name, c.tie, c.trace, c.tags, placed.*, coalesce(c.priority, parent.priority) AS priority,
                CASE WHEN c.tie <> 'detached'
                          AND (parent.slot_of IS NOT NULL OR (SELECT keeps_slots FROM durable.queue_rules WHERE name = placed.queue))
                     THEN durable.slot_to_borrow(parent.id, parent.origin, placed.queue, placed.limit_key) END AS slot_of
         FROM unnest(ids, outputs, children, payloads, verdicts) AS w (parent_id, output, child, input, verdict),
-             jsonb_to_record(w.child::jsonb) AS c (name text, tie text, queue text, limit_key text, priority smallint, trace text),
+             jsonb_to_record(w.child::jsonb) AS c (name text, tie text, queue text, limit_key text, priority smallint, trace text, tags jsonb),
              LATERAL (SELECT * FROM durable.runs WHERE id = w.parent_id LIMIT 1) AS parent,
              LATERAL (SELECT coalesce(c.queue, parent.queue) AS queue, coalesce(c.limit_key, parent.limit_key) AS limit_key) AS placed
         WHERE w.child IS NOT NULL AND coalesce(verdict, 'written') = 'written'
@@ -135,6 +135,9 @@ BEGIN
     ), noted AS (
         INSERT INTO durable.key_changes (queue, limit_key, rank)
         SELECT DISTINCT queue, limit_key, -priority FROM wanted WHERE limit_key IS NOT NULL AND slot_of IS NULL
+    ), tagged AS (
+        INSERT INTO durable.tag_values (workflow_id, origin, key, set_at, id, value, created_at)
+        SELECT id, run_id, key, '-infinity', run_id, value, durable.now() FROM wanted, jsonb_each_text(tags)
     )
     INSERT INTO durable.inputs (workflow_id, run_id, input) SELECT id, run_id, input::jsonb FROM wanted;
 END $$;

@@ -14,3 +14,33 @@ BEGIN
         ALTER VIEW durable.letters RENAME TO messages_to_read;
     END IF;
 END $$;
+
+-- Format 1's enqueue_workflow has no `tags`. Beside a function that has, every call of it would be ambiguous. It is renamed and not
+-- dropped, because a statement may be under way in it, and the application's objects may depend on it. The function that takes its
+-- name in the same commit gets its grants here, and its definition in public_functions.sql.
+DO $$
+DECLARE
+    old       aclitem[];
+    made      aclitem[];
+    statement text;
+BEGIN
+    SELECT coalesce(proacl, acldefault('f', proowner)) INTO old FROM pg_proc WHERE oid = to_regprocedure(
+        'durable.enqueue_workflow(text, jsonb, text, text, interval, interval, integer, text, text, text, interval, text)');
+    IF FOUND AND to_regproc('durable.claim_runs') IS NOT NULL THEN
+        ALTER FUNCTION durable.enqueue_workflow(text, jsonb, text, text, interval, interval, integer, text, text, text, interval, text)
+        RENAME TO enqueue_untagged;
+        CREATE FUNCTION durable.enqueue_workflow(text, jsonb, text, text, interval, interval, integer, text, text, text, interval, text, jsonb)
+        RETURNS text LANGUAGE sql RETURN NULL::text;
+        SELECT coalesce(proacl, acldefault('f', proowner)) INTO made FROM pg_proc WHERE oid = to_regproc('durable.enqueue_workflow');
+        FOR statement IN
+            SELECT format(template, CASE WHEN grantee = 0 THEN 'PUBLIC' ELSE grantee::regrole::text END) FROM (
+                SELECT 1, 'REVOKE EXECUTE ON FUNCTION durable.enqueue_workflow FROM %s', grantee FROM aclexplode(made) WHERE grantee <> grantor
+                UNION ALL
+                SELECT 2, 'GRANT EXECUTE ON FUNCTION durable.enqueue_workflow TO %s' || CASE WHEN is_grantable THEN ' WITH GRANT OPTION' ELSE '' END, grantee
+                FROM aclexplode(old)
+            ) AS change (place, template, grantee) WHERE made <> old ORDER BY place
+        LOOP
+            EXECUTE statement;
+        END LOOP;
+    END IF;
+END $$;

@@ -160,6 +160,7 @@ BEGIN
     DELETE FROM durable.failed_attempts WHERE workflow_id = ANY (small);
     DELETE FROM durable.messages WHERE workflow_id = ANY (small);
     DELETE FROM durable.updates WHERE workflow_id = ANY (small);
+    DELETE FROM durable.tag_values WHERE workflow_id = ANY (ids);
     DELETE FROM durable.faults WHERE workflow_id = ANY (ids);
     DELETE FROM durable.deferred WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM durable.deferred WHERE workflow_id = ANY (ids) AND kind = 'deadline' FOR UPDATE SKIP LOCKED));

@@ -54,7 +54,7 @@ BEGIN
             SELECT key INTO handled FROM durable.pick(history, unmended, false) WHERE error IS NOT NULL ORDER BY number LIMIT 1;
             refusal := 'no step of it failed, and the same code would fail in the same way: deploy a fix and retry it then' || coalesce(
                 ', or fork it from the step whose result it failed on, such as ' || (
-                    SELECT to_json(key) FROM unnest(history) WHERE key !~ '@(sleep|deadline|publish):[^/]*$|@undo:|@compensating' AND number IS NOT NULL ORDER BY number DESC LIMIT 1), '');
+                    SELECT to_json(key) FROM unnest(history) WHERE key !~ '@(sleep|deadline|publish|tag):[^/]*$|@undo:|@compensating' AND number IS NOT NULL ORDER BY number DESC LIMIT 1), '');
         END IF;
         IF handled IS NOT NULL THEN
             refusal := format('%s began after %s failed: fork it from %2$s, which repeats what followed from that', (

@@ -185,3 +185,84 @@ BEGIN
         END IF;
     END LOOP;
 END $$;
+
+-- Completes a start for which queue_run has given `found_id` and `difference`. `is_new` says whether the start made the run, in this try
+-- or in an earlier one whose reply was lost. Only such a run gets the tags.
+--
+-- Any run that is found gets the `signals`, each of which is an array of a name, a payload as text and a deduplication key.
+-- `is_too_late` says that the run has finished without them.
+CREATE OR REPLACE FUNCTION durable.complete_start(
+    run durable.new_run, tags jsonb, signals jsonb, INOUT found_id text, INOUT difference text, OUT is_new boolean, OUT is_too_late boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    target record;
+BEGIN
+    is_new := false;
+    is_too_late := false;
+    LOOP
+        IF difference IS NOT NULL OR found_id <> run.id AND signals IS NULL THEN
+            RETURN;
+        END IF;
+        SELECT origin, finished_at INTO target FROM durable.runs WHERE id = found_id;
+        EXIT WHEN FOUND AND (target.finished_at IS NULL OR found_id = run.id);
+        -- The run has just been deleted, or has finished and so given up its deduplication key.
+        PERFORM durable.await_run(found_id);
+        SELECT * INTO found_id, difference FROM durable.queue_run(run);
+    END LOOP;
+    is_new := target.origin = run.run_id;
+    IF is_new AND tags IS NOT NULL THEN
+        PERFORM durable.tag_new_run(run.id, run.run_id, tags);
+    END IF;
+    IF signals IS NULL THEN
+        RETURN;
+    ELSIF target.finished_at IS NULL THEN
+        PERFORM durable.post(found_id, target.origin, s->>0, (s->>1)::jsonb, NULL, s->>2) FROM jsonb_array_elements(signals) AS s;
+    ELSE
+        is_too_late := NOT durable.has_signals(found_id, signals);
+    END IF;
+END $$;
+
+-- Whether the run with this id has been sent a start's signals. They commit together, so the first stands for all.
+CREATE OR REPLACE FUNCTION durable.has_signals(of_id text, signals jsonb) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    first_name constant text := signals->0->>0;
+    first_key  constant text := signals->0->>2;
+    of_origin  uuid;
+BEGIN
+    SELECT origin INTO of_origin FROM durable.runs WHERE id = of_id;
+    PERFORM FROM durable.messages WHERE workflow_id = of_id AND origin = of_origin AND name = first_name AND dedupe_key = first_key;
+    RETURN FOUND;
+END $$;
+
+-- Does queue_run and then complete_start.
+CREATE OR REPLACE FUNCTION durable.queue_run_with(
+    run durable.new_run, tags jsonb, signals jsonb, OUT found_id text, OUT difference text, OUT is_new boolean, OUT is_too_late boolean
+) LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+BEGIN
+    SELECT * INTO found_id, difference FROM durable.queue_run(run);
+    SELECT * INTO found_id, difference, is_new, is_too_late FROM durable.complete_start(run, tags, signals, found_id, difference);
+END $$;
+
+-- The same for many runs, with an element of `tags` and of `signals` for each. A run that was simply inserted may have no row.
+CREATE OR REPLACE FUNCTION durable.queue_runs_with(runs durable.new_run[], tags jsonb[], signals jsonb[])
+RETURNS TABLE (place bigint, found_id text, difference text, is_new boolean, is_too_late boolean) LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    run durable.new_run;
+BEGIN
+    FOR place, found_id, difference IN
+        SELECT coalesce(q.place, w.n), q.found_id, q.difference FROM durable.queue_runs(runs) AS q
+        FULL JOIN (SELECT n FROM unnest(tags, signals) WITH ORDINALITY AS e (t, s, n) WHERE num_nonnulls(t, s) > 0) AS w ON w.n = q.place
+        ORDER BY 1
+    LOOP
+        run := runs[place];
+        SELECT * INTO found_id, difference, is_new, is_too_late
+        FROM durable.complete_start(run, tags[place], signals[place], coalesce(found_id, run.id), difference);
+        RETURN NEXT;
+    END LOOP;
+END $$;

@@ -15,7 +15,8 @@ use crate::Error;
 /// An action on every run that a filter admits, from [`Admin::act_on`]. Await it.
 ///
 /// It takes one run at a time, each in a commit of its own, so it may be dropped at any point, and a refusal does not
-/// stop it. It leaves alone the runs that are created meanwhile, and those whose status the filter no longer admits.
+/// stop it. It leaves alone the runs that are created meanwhile, and those whose status or tags the filter no longer
+/// admits.
 #[must_use = "nothing is done until this is awaited"]
 pub struct Bulk<'a> {
     admin: Admin,
@@ -56,6 +57,16 @@ impl Admin {
             per_second: None,
             observer: Box::new(|_| ()),
         }
+    }
+
+    /// A tag of the filter's that the run has lost since it was listed, as `key=value`.
+    async fn lost_tag(&self, id: &str, filter: &Filter) -> Result<Option<String>, Error> {
+        if filter.tags.is_empty() {
+            return Ok(None);
+        }
+        let Some(found) = self.store()?.find_run(id).await? else { return Ok(None) };
+        let lost = filter.tags.iter().find(|(key, value)| found.run.tags.get(key) != Some(value));
+        Ok(lost.map(|(key, value)| format!("{key}={value}")))
     }
 }
 
@@ -101,7 +112,10 @@ impl<'a> Bulk<'a> {
                 throttle.tick().await;
             }
             let gone = || Outcome::refused(&run.id, "it has been deleted".into());
-            let outcome = admin.apply(&run.id, &filter, &action, &by, is_dry_run).await?.unwrap_or_else(gone);
+            let outcome = match admin.lost_tag(&run.id, &filter).await? {
+                Some(tag) => Outcome::refused(&run.id, format!("it no longer has the tag {tag:?}")),
+                None => admin.apply(&run.id, &filter, &action, &by, is_dry_run).await?.unwrap_or_else(gone),
+            };
             tally.add(&outcome);
             observer(&outcome);
         }

@@ -21,7 +21,8 @@ pub struct Page {
 
 impl Admin {
     /// Up to `limit` runs, from the start or from a page's [`next`](Page::next). It reads no payload, and its cost
-    /// does not grow with the number of runs.
+    /// does not grow with the number of runs. If a tag is combined with another condition, the cost grows with the number of runs
+    /// that the narrower of them admits and the page passes over.
     ///
     /// # Errors
     ///

@@ -11,6 +11,7 @@ use super::{Admin, Operator};
 use crate::model::admin::check_json;
 use crate::model::id;
 use crate::model::placement::{Placement, placement_methods};
+use crate::model::tags::{Tags, tag_method};
 use crate::store::{NewRun, StartOptions};
 use crate::telemetry::trace;
 use crate::worker::Wakeup;
@@ -28,6 +29,7 @@ pub struct StartByName {
     by: Operator,
     id: Option<WorkflowId>,
     placement: Placement,
+    tags: Tags,
     delay: Option<Duration>,
     deadline: Option<Duration>,
 }
@@ -45,8 +47,9 @@ pub struct Started {
 impl Admin {
     /// Starts a run of the workflow with this name. The input is a JSON object keyed by parameter name.
     pub fn start(&self, workflow: impl Into<String>, input: impl Into<String>, by: &Operator) -> StartByName {
-        let (workflow, input, (id, placement, delay, deadline)) = (workflow.into(), input.into(), Default::default());
-        StartByName { admin: self.clone(), workflow, input, by: by.clone(), id, placement, delay, deadline }
+        let (workflow, input, (id, placement, tags, delay, deadline)) =
+            (workflow.into(), input.into(), Default::default());
+        StartByName { admin: self.clone(), workflow, input, by: by.clone(), id, placement, tags, delay, deadline }
     }
 }
 
@@ -58,6 +61,7 @@ impl StartByName {
     }
 
     placement_methods!();
+    tag_method!(tags);
 
     /// As [`Start::delay`](crate::Start::delay).
     pub fn delay(mut self, delay: Duration) -> Self {
@@ -72,16 +76,16 @@ impl StartByName {
     }
 
     async fn run(self) -> Result<Started, Error> {
-        let Self { admin, workflow, input, by, id, placement, delay, deadline } = self;
+        let Self { admin, workflow, input, by, id, placement, tags, delay, deadline } = self;
         let (store, run_id) = (admin.store()?, Uuid::now_v7());
         let id = id.map_or_else(|| run_id.to_string(), |WorkflowId(id)| id);
         id::check("workflow id", &id).and(id::check_name("workflow name", &workflow))?;
-        placement.check().and(by.check()).and(Error::if_zero("deadline", deadline))?;
+        placement.check().and(tags.check()).and(by.check()).and(Error::if_zero("deadline", deadline))?;
         check_json("input", &input, admin.engine.size_limit())?;
         if !input.trim_start().starts_with('{') {
             return Err(Error::invalid("input", "must be a JSON object keyed by parameter name, or {} for none"));
         }
-        let options = StartOptions { delay, deadline, ..StartOptions::default() };
+        let options = StartOptions { delay, deadline, tags, ..StartOptions::default() };
         let run = NewRun {
             id,
             run_id,

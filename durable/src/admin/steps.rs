@@ -59,7 +59,7 @@ pub enum StepKind {
     AwaitChild,
     /// The time at which a wait is to end.
     Deadline,
-    /// A time, a UUID, a patch, or published progress.
+    /// A time, a UUID, a patch, a tag, or published progress.
     Value,
 }
 

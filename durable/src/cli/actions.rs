@@ -14,11 +14,12 @@ use crate::Error;
 use crate::admin::{Action, Admin, Filter, ObstacleKind, Outcome, Started, Tally};
 
 pub async fn start(database: &Database, screen: Screen, start: Start) -> Result {
-    let Start { workflow, input, id, queue, limit_key, priority, delay, deadline, author } = start;
+    let Start { workflow, input, id, queue, limit_key, tag, priority, delay, deadline, author } = start;
     let (input, admin) = (input::json(&input)?, database.admin().await?);
     let start = admin.start(workflow, input, &author.operator()).queue(queue).priority(priority);
     let start = id.into_iter().fold(start, |start, id| start.id(id));
     let start = limit_key.into_iter().fold(start, |start, key| start.limit_key(key));
+    let start = tag.into_iter().fold(start, |start, (key, value)| start.tag(key, value));
     let start = delay.into_iter().fold(start, |start, delay| start.delay(delay));
     let started = deadline.into_iter().fold(start, |start, deadline| start.deadline(deadline)).await?;
     if screen.json {

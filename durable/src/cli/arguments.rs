@@ -10,6 +10,7 @@ use super::input;
 use crate::Status;
 use crate::admin::{Cursor, Filter, Operator, Timestamp};
 use crate::model::duration::parse_duration;
+use crate::model::tags;
 
 const EXIT_CODES: &str =
     "Exit codes: 0 done, 1 refused or failed, 2 bad arguments or input, 3 not found, 4 database error.";
@@ -137,6 +138,9 @@ pub struct FilterArgs {
     /// Only runs in this queue
     #[arg(short, long, value_name = "NAME")]
     queue: Option<String>,
+    /// Only runs with this tag. Give it again to require another too
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = tags::parse)]
+    tag: Vec<(String, String)>,
     /// Only runs whose id begins with this, in the order of their ids
     #[arg(short, long, value_name = "TEXT")]
     prefix: Option<String>,
@@ -157,7 +161,7 @@ impl FilterArgs {
     pub fn build(&self) -> Filter {
         let [since, before] = [self.since, self.before].map(|time| time.map(|time| time.as_microsecond().max(0)));
         let (workflow, queue, id_prefix) = (self.workflow.clone(), self.queue.clone(), self.prefix.clone());
-        Filter { statuses: self.status.clone(), workflow, queue, id_prefix, since, before }
+        Filter { statuses: self.status.clone(), workflow, queue, id_prefix, tags: self.tag.clone(), since, before }
     }
 
     /// Returns the filter, or `None` if no filter option was given.
@@ -297,6 +301,9 @@ pub struct Start {
     /// The key that per-key limits count it under, such as a tenant
     #[arg(long, value_name = "KEY")]
     pub limit_key: Option<String>,
+    /// A tag by which the run can be found. Give it again for another
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = tags::parse)]
+    pub tag: Vec<(String, String)>,
     /// From -128 to 127. The highest is taken first
     #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
     pub priority: i8,

@@ -99,7 +99,7 @@ fn summary(screen: Screen, story: &Story, payloads: &Payloads) -> Result {
     let run = &story.run;
     screen.line([styled(&run.id, BOLD), cell(&run.workflow), status(&run.status)])?;
     let when = |at| format!("{} ({} ago)", time(at), elapsed(at, story.read_at));
-    let facts = [
+    let identity = [
         ("run id", Some(run.run_id.to_string())),
         ("queue", Some(run.queue.clone())),
         ("limit key", run.limit_key.clone()),
@@ -107,6 +107,8 @@ fn summary(screen: Screen, story: &Story, payloads: &Payloads) -> Result {
         ("parent", run.parent_id.clone()),
         ("schedule", run.schedule.clone()),
         ("worker", run.worker.clone()),
+    ];
+    let course = [
         ("created", Some(when(run.created_at))),
         ("last progress", story.progressed_at.filter(|_| run.finished_at.is_none()).map(when)),
         ("finished", run.finished_at.map(when)),
@@ -114,8 +116,9 @@ fn summary(screen: Screen, story: &Story, payloads: &Payloads) -> Result {
         ("input", payloads.input.as_ref().map(ToString::to_string)),
         ("result", payloads.result.as_ref().map(ToString::to_string)),
     ];
-    screen
-        .rows("  ", facts.into_iter().filter_map(|(name, value)| Some(vec![styled(name, DIM), cell(value?)])).collect())
+    let tags = run.tags.iter().map(|(key, value)| ("tag", Some(format!("{key}={value}"))));
+    let facts = identity.into_iter().chain(tags).chain(course);
+    screen.rows("  ", facts.filter_map(|(name, value)| Some(vec![styled(name, DIM), cell(value?)])).collect())
 }
 
 pub fn attempt_row(step: &StepRecord, failed: &FailedAttempt) -> Vec<Cell> {

@@ -12,6 +12,7 @@ use serde_json::json;
 use super::Dashboard;
 use super::refusal::{Refusal, Reply};
 use crate::admin::{Cursor, Filter, Page, Payload, ScheduleInfo, StepPage, Story, Timestamp, WorkerInfo};
+use crate::model::tags;
 use crate::{Error, Status};
 
 const INTERVALS: u32 = 60;
@@ -42,6 +43,7 @@ pub(super) struct Search {
     workflow: Option<String>,
     queue: Option<String>,
     prefix: Option<String>,
+    tag: Option<String>,
     since: Option<Timestamp>,
     after: Option<String>,
 }
@@ -50,9 +52,11 @@ pub(super) async fn runs(
     State(Dashboard { admin, .. }): State<Dashboard>,
     Query(search): Query<Search>,
 ) -> Reply<Page> {
-    let Search { status, workflow, queue, prefix, since, after } = search;
+    let Search { status, workflow, queue, prefix, tag, since, after } = search;
     let since = since.map(|since| since.as_microsecond().max(0));
-    let filter = Filter { statuses: Vec::from_iter(status), workflow, queue, id_prefix: prefix, since, before: None };
+    let tags = Vec::from_iter(tag.as_deref().map(tags::parse).transpose()?);
+    let filter =
+        Filter { statuses: Vec::from_iter(status), workflow, queue, id_prefix: prefix, tags, since, before: None };
     let after = after.map(|after| after.parse::<Cursor>()).transpose()?;
     Ok(Json(admin.list(&filter, RUNS_PER_PAGE, after.as_ref()).await?))
 }

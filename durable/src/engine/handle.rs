@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::{Engine, detach};
 use crate::model::{current_workflow, id};
 use crate::round_trip::{self, RoundTrip};
-use crate::store::{Backoff, RunState};
+use crate::store::{Backoff, Found, RunState};
 use crate::worker::{Completion, Wakeup};
 use crate::{Error, Failure, Status, Workflow};
 
@@ -20,12 +20,23 @@ pub struct Handle<W> {
     /// Set if this handle's start or resume began a pass in this process. That pass can deliver the output without a
     /// read from the database.
     completion: Option<Completion>,
+    is_new: bool,
     workflow: PhantomData<fn() -> W>,
 }
 
 impl<W: Workflow> Handle<W> {
     pub(crate) fn new(engine: Engine, id: String, completion: Option<Completion>) -> Self {
-        Self { engine, id, completion, workflow: PhantomData }
+        Self { engine, id, completion, is_new: false, workflow: PhantomData }
+    }
+
+    pub(super) fn started(engine: Engine, Found { id, is_new }: Found, completion: Option<Completion>) -> Self {
+        Self { is_new, ..Self::new(engine, id, completion) }
+    }
+
+    /// Whether the start that gave this handle made the run. It is false if that start found a run with its id or its
+    /// deduplication key, and for a handle from `handle` or `resume`. Of the starts that race for one run, exactly one made it.
+    pub fn is_new(&self) -> bool {
+        self.is_new
     }
 
     /// The run's id.
@@ -199,8 +210,14 @@ impl<W: Workflow> Handle<W> {
 
 impl<W> Clone for Handle<W> {
     fn clone(&self) -> Self {
-        let Self { engine, id, completion, workflow } = self;
-        Self { engine: engine.clone(), id: id.clone(), completion: completion.clone(), workflow: *workflow }
+        let Self { engine, id, completion, is_new, workflow } = self;
+        Self {
+            engine: engine.clone(),
+            id: id.clone(),
+            completion: completion.clone(),
+            is_new: *is_new,
+            workflow: *workflow,
+        }
     }
 }
 

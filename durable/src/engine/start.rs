@@ -10,11 +10,12 @@ use uuid::Uuid;
 
 use super::{Engine, Handle, detach};
 use crate::model::placement::{Placement, placement_methods};
+use crate::model::tags::tag_method;
 use crate::model::{Claim, current_workflow, id};
-use crate::store::{NewRun, Queued, StartOptions, Write, WriteResult, is_transient};
+use crate::store::{Found, NewRun, StartOptions, Write, WriteResult, is_transient};
 use crate::telemetry::trace;
 use crate::worker::{Completion, Wakeup};
-use crate::{Error, Workflow, WorkflowId};
+use crate::{Error, Signal, Workflow, WorkflowId};
 
 /// A run that is about to be started, from a workflow's `start`. Await it, or make it part of a transaction
 /// with [`in_tx`](Self::in_tx).
@@ -32,14 +33,51 @@ pub struct Start<W: Workflow> {
     input: W::Input,
     placement: Placement,
     options: StartOptions,
+    /// Why a signal's payload did not encode, if one did not.
+    bad_signal: Option<Error>,
 }
 
 impl<W: Workflow> Start<W> {
     pub(crate) fn new(engine: &Engine, id: WorkflowId, input: W::Input) -> Self {
-        Self { engine: engine.clone(), id, input, placement: Placement::default(), options: StartOptions::default() }
+        Self {
+            engine: engine.clone(),
+            id,
+            input,
+            placement: Placement::default(),
+            options: StartOptions::default(),
+            bad_signal: None,
+        }
     }
 
     placement_methods!();
+    tag_method!(options.tags);
+
+    /// Also sends the run a signal, in the same commit, whether this start makes the run or finds it. With a
+    /// [`dedupe_key`](Self::dedupe_key), that is the run which holds the key. Call it again for more signals, which are sent in
+    /// that order.
+    ///
+    /// ```no_run
+    /// # use durable::{Ctx, Engine, Failure, Signal, workflow};
+    /// # #[workflow] async fn cart(cx: &mut Ctx<'_>, user: u64) -> Result<(), Failure> { Ok(()) }
+    /// const ITEM: Signal<String> = Signal::new("item");
+    /// # async fn example(engine: Engine) -> Result<(), durable::Error> {
+    /// let run = cart::start(&engine, "cart-42", 42).with_signal(ITEM, "tea".to_owned()).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Each start sends its signals once, so to repeat the start is to send them again. It fails with [`Error::Finished`] if
+    /// the run with its id has finished. A run that is just about to finish accepts them and never reads them. It cannot be
+    /// combined with [`debounce`](Self::debounce), since a run that is superseded would take its signals with it.
+    pub fn with_signal<T>(mut self, signal: Signal<T>, payload: T) -> Self {
+        match (signal.codec.encode)(&payload, self.engine.client.size_limit) {
+            Ok(json) => self.options.signals.push((signal.name, json)),
+            Err(refusal) => {
+                let what = format!("payload of signal {:?}", signal.name);
+                self.bad_signal.get_or_insert(Error::InvalidValue { what, refusal });
+            }
+        }
+        self
+    }
 
     /// Makes the run wait this long before it begins. Signals are kept meanwhile; `cancel` and `resume` end the wait.
     pub fn delay(mut self, delay: Duration) -> Self {
@@ -81,7 +119,8 @@ impl<W: Workflow> Start<W> {
     ///
     /// # Errors
     ///
-    /// A bad id or input, a conflict and a connection with no transaction all leave the transaction usable.
+    /// A bad id, input, tag or payload, a conflict, a signal for a run that has finished and a connection with no
+    /// transaction all leave the transaction usable.
     /// Under repeatable read or serializable, racing another start of the id is a serialization failure, as
     /// for any insert.
     pub async fn in_tx(self, tx: &mut PgConnection) -> Result<Handle<W>, Error> {
@@ -89,18 +128,19 @@ impl<W: Workflow> Start<W> {
         if !tx.is_in_transaction() {
             return Err(Error::NoTransaction);
         }
-        let id = id_or_conflict(engine.store().queue_in(tx, &run).await?)?;
+        let found = engine.store().queue_in(tx, &run).await??;
         // The engine cannot tell when the caller commits. That is likely to be soon, so it wakes the workers now.
         engine.client.wakeups.broadcast(wakeup_for(&run));
-        Ok(Handle::new(engine, id, None))
+        Ok(Handle::started(engine, found, None))
     }
 
     pub(super) fn check(self) -> Result<(Engine, NewRun), Error> {
-        let Self { engine, id: WorkflowId(id), input, placement, options } = self;
+        let Self { engine, id: WorkflowId(id), input, placement, options, bad_signal } = self;
         current_workflow::forbid("start")?;
         id::check("workflow id", &id)?;
         placement.check()?;
         check(&options)?;
+        bad_signal.map_or(Ok(()), Err)?;
         let input = (W::INPUT.encode)(&input, engine.client.size_limit)
             .map_err(|refusal| Error::InvalidValue { what: format!("input of `{}`", W::NAME), refusal })?;
         Ok((
@@ -120,12 +160,17 @@ impl<W: Workflow> Start<W> {
 }
 
 fn check(
-    StartOptions { delay, deadline, dedupe_key, debounce_key, debounce_at_most }: &StartOptions,
+    StartOptions { delay, deadline, dedupe_key, debounce_key, debounce_at_most, tags, signals }: &StartOptions,
 ) -> Result<(), Error> {
     Error::if_zero("deadline", *deadline)?;
     Error::if_zero("longest debounce", *debounce_at_most)?;
+    tags.check()?;
     match (dedupe_key, debounce_key) {
         (Some(_), Some(_)) => Err(Error::invalid("start", "cannot be both deduplicated and debounced")),
+        (_, Some(_)) if !signals.is_empty() => Err(Error::invalid(
+            "start",
+            "cannot be both debounced and given a signal, which would be lost if a later start superseded it",
+        )),
         (_, None) if debounce_at_most.is_some() => {
             Err(Error::invalid("start", "has `debounce_at_most` and no `debounce`"))
         }
@@ -142,8 +187,8 @@ impl<W: Workflow> IntoFuture for Start<W> {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let (engine, run) = self.check()?;
-            let (id, completion) = detach(insert(engine.clone(), Arc::new(run))).await?;
-            Ok(Handle::new(engine, id, completion))
+            let (found, completion) = detach(insert(engine.clone(), Arc::new(run))).await?;
+            Ok(Handle::started(engine, found, completion))
         })
     }
 }
@@ -155,7 +200,7 @@ impl<W: Workflow> fmt::Debug for Start<W> {
 }
 
 /// Inserts the run. If this engine's worker can begin it at once, it is inserted already claimed.
-async fn insert(engine: Engine, run: Arc<NewRun>) -> Result<(String, Option<Completion>), Error> {
+async fn insert(engine: Engine, run: Arc<NewRun>) -> Result<(Found, Option<Completion>), Error> {
     let store = engine.store();
     if run.options != StartOptions::default() {
         return queue(&engine, &run).await;
@@ -179,7 +224,7 @@ async fn insert(engine: Engine, run: Arc<NewRun>) -> Result<(String, Option<Comp
                 trace: run.trace.clone(),
                 ..Claim::default()
             };
-            return Ok((run.id.clone(), reservation.and_then(|reservation| reservation.resolve([claim]))));
+            return Ok((Found::made(&run), reservation.and_then(|reservation| reservation.resolve([claim]))));
         }
         Ok(result) => {
             reservation.and_then(|reservation| reservation.resolve([]));
@@ -198,24 +243,22 @@ async fn insert(engine: Engine, run: Arc<NewRun>) -> Result<(String, Option<Comp
         return queue(&engine, &run).await;
     }
     engine.client.wakeups.broadcast(Wakeup::DUE);
-    Ok((run.id.clone(), None))
+    Ok((Found::made(&run), None))
 }
 
 /// Inserts the run outside any batch, or finds the existing run that has its id or its deduplication key.
-async fn queue(engine: &Engine, run: &NewRun) -> Result<(String, Option<Completion>), Error> {
-    let id = id_or_conflict(engine.store().retry_briefly(|| engine.store().queue(run)).await?)?;
+async fn queue(engine: &Engine, run: &NewRun) -> Result<(Found, Option<Completion>), Error> {
+    let store = engine.store();
+    let found = match run.may_signal_another() {
+        // It must learn which run it signals before it commits, which takes a transaction of several statements.
+        true => store.queue_all(std::slice::from_ref(run)).await??.remove(0),
+        false => store.retry_briefly(|| store.queue(run)).await??,
+    };
     engine.client.wakeups.broadcast(wakeup_for(run));
-    Ok((id, None))
+    Ok((found, None))
 }
 
-/// A debounced run is made due by the worker that drains wakes.
-fn wakeup_for(run: &NewRun) -> Wakeup {
-    if run.options.debounce_key.is_some() { Wakeup::WOKEN } else { Wakeup::DUE }
-}
-
-fn id_or_conflict(queued: Queued) -> Result<String, Error> {
-    match queued {
-        (id, None) => Ok(id),
-        (id, Some(reason)) => Err(Error::Conflict { id, reason }),
-    }
+/// A debounced run is made due by the worker that drains wakes, and so is a suspended run that has been signalled.
+fn wakeup_for(NewRun { options, .. }: &NewRun) -> Wakeup {
+    if options.debounce_key.is_some() || !options.signals.is_empty() { Wakeup::WOKEN } else { Wakeup::DUE }
 }

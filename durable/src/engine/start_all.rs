@@ -7,7 +7,7 @@ use sqlx::{Connection, PgConnection};
 
 use super::{Engine, Handle, Start};
 use crate::model::current_workflow;
-use crate::store::NewRun;
+use crate::store::{Found, NewRun};
 use crate::worker::Wakeup;
 use crate::{Error, Workflow};
 
@@ -43,13 +43,14 @@ impl<W: Workflow> StartAll<W> {
     ///
     /// # Errors
     ///
-    /// As for [`Start::in_tx`]. After a conflict, none of them has been started.
+    /// As for [`Start::in_tx`]. After a conflict, or a signal for a run that has finished, none of them has been started
+    /// or signalled.
     pub async fn in_tx(self, tx: &mut PgConnection) -> Result<Vec<Handle<W>>, Error> {
         let (engine, runs) = self.check().await?;
         if !tx.is_in_transaction() {
             return Err(Error::NoTransaction);
         }
-        handles(&engine, engine.store().queue_all(tx, &runs).await?)
+        Ok(handles(&engine, engine.store().queue_all_in(tx, &runs).await??))
     }
 
     async fn check(self) -> Result<(Engine, Vec<NewRun>), Error> {
@@ -70,19 +71,14 @@ impl<W: Workflow> IntoFuture for StartAll<W> {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let (engine, runs) = self.check().await?;
-            let store = engine.store();
-            // This uses the application's pool, because it may take long or wait for another transaction, and must not
-            // tie up one of the engine's few connections.
-            let queue = || async { store.queue_all(&mut *store.connections.application.acquire().await?, &runs).await };
-            handles(&engine, store.retry_briefly(queue).await?)
+            Ok(handles(&engine, engine.store().queue_all(&runs).await??))
         })
     }
 }
 
-fn handles<W: Workflow>(engine: &Engine, ids: Result<Vec<String>, (String, String)>) -> Result<Vec<Handle<W>>, Error> {
-    let ids = ids.map_err(|(id, reason)| Error::Conflict { id, reason })?;
+fn handles<W: Workflow>(engine: &Engine, runs: Vec<Found>) -> Vec<Handle<W>> {
     engine.client.wakeups.broadcast(Wakeup::WOKEN);
-    Ok(ids.into_iter().map(|id| Handle::new(engine.clone(), id, None)).collect())
+    runs.into_iter().map(|found| Handle::started(engine.clone(), found, None)).collect()
 }
 
 impl<W: Workflow> fmt::Debug for StartAll<W> {

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::placement::Placement;
+use super::tags::Tags;
 
 /// A child that starts in the same commit as its parent's checkpoint. It is sent to the SQL function `start_children`
 /// as JSON, so the serialized names are fixed.
@@ -16,6 +17,8 @@ pub(crate) struct NewChild {
     pub trace: Option<String>,
     #[serde(flatten)]
     pub placement: Placement,
+    #[serde(skip_serializing_if = "Tags::is_empty")]
+    pub tags: Tags,
 }
 
 /// How a child is linked to its parent.

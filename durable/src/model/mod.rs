@@ -22,6 +22,7 @@ mod run;
 mod sqlstate;
 mod status;
 mod step;
+pub(crate) mod tags;
 pub(crate) mod text;
 mod time;
 

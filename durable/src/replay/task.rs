@@ -24,6 +24,10 @@ pub(crate) enum Task {
         topic: &'static str,
         value: Arc<str>,
     },
+    Tag {
+        key: Arc<str>,
+        value: Arc<str>,
+    },
 }
 
 /// Gives, as JSON, a result that a step can be taken to have without running.
@@ -61,6 +65,6 @@ impl Task {
 
     /// Whether the operation can return a failure. If it cannot, a cancellation cannot be recorded as its outcome.
     pub fn can_fail(&self) -> bool {
-        !matches!(self, Self::Now | Self::Uuid | Self::Patch(_) | Self::Publish { .. })
+        !matches!(self, Self::Now | Self::Uuid | Self::Patch(_) | Self::Publish { .. } | Self::Tag { .. })
     }
 }

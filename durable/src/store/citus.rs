@@ -38,7 +38,7 @@ const LOCK_WORKERS: &str = "LOCK durable.workers IN EXCLUSIVE MODE";
 const LOCK_RUNS: &str = "
     SET LOCAL citus.multi_shard_modify_mode = 'sequential';
     LOCK durable.runs, durable.inputs, durable.results, durable.checkpoints, durable.failed_attempts, durable.messages,
-         durable.wakes, durable.updates, durable.interventions";
+         durable.wakes, durable.updates, durable.interventions, durable.tag_values";
 
 impl Store {
     /// In one transaction, with no time limit. Does nothing if it has been done.

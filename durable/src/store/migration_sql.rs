@@ -26,7 +26,7 @@ const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         breaking: false,
-        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending),
+        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, tags),
     },
 ];
 
@@ -72,6 +72,7 @@ const ROUTINES: &[&str] = files!("routines":
     actions,
     retention,
     listing,
+    tags,
     reads,
     public_functions,
     public_views,

@@ -47,6 +47,7 @@ mod schema;
 mod settings;
 mod starts;
 mod table_locks;
+mod tags;
 #[cfg(feature = "testing")]
 mod test_clock;
 pub(crate) mod tx_step;
@@ -78,7 +79,8 @@ pub(crate) use runs::{ClaimState, RunState};
 pub(crate) use schedules::{SCHEDULES_PAGE, StoredSchedule, tick_id};
 pub(crate) use schema::Schema;
 pub(crate) use settings::Settings;
-pub(crate) use starts::{NewRun, Queued, StartOptions};
+pub(crate) use starts::{Found, NewRun, StartOptions};
+pub(crate) use tags::Tagged;
 pub(crate) use unrecorded::Unrecorded;
 pub(crate) use workers::{MONITOR_AT, TxState};
 

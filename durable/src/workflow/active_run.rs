@@ -34,6 +34,8 @@ pub(crate) struct ActiveRun {
     pub is_child: bool,
     pub replay: ReplayState<Grant>,
     pub publisher: Publisher,
+    /// Held while a tag is written, so that tags are set in the order of the calls.
+    pub tagging: tokio::sync::Mutex<()>,
 }
 
 impl ActiveRun {
@@ -46,7 +48,16 @@ impl ActiveRun {
     ) -> Self {
         let replay = ReplayState::new(history, environment.history_limit);
         let publisher = Publisher::new(environment.store.clone(), fence.clone());
-        Self { fence, environment, workflow, scheduled_for, is_child: false, replay, publisher }
+        Self {
+            fence,
+            environment,
+            workflow,
+            scheduled_for,
+            is_child: false,
+            replay,
+            publisher,
+            tagging: tokio::sync::Mutex::default(),
+        }
     }
 
     /// Tells the replay that an operation's outcome has committed, unless the test kit crashes the worker here.

@@ -9,6 +9,7 @@ use futures_util::future::BoxFuture;
 
 use super::{Ctx, Step};
 use crate::model::placement::{Placement, placement_methods};
+use crate::model::tags::{Tags, tag_method};
 use crate::model::{CANCEL, CHILD, NewChild, Outgoing, ParentLink};
 use crate::replay::{Task, Wait};
 use crate::round_trip::Codec;
@@ -35,6 +36,7 @@ pub struct StartChild<'a, 'run, W: Workflow> {
     cx: &'a mut Ctx<'run>,
     input: W::Input,
     placement: Placement,
+    tags: Tags,
 }
 
 /// A child that has been started, from [`StartChild::start`].
@@ -46,19 +48,20 @@ pub struct Child<W> {
 
 impl<'a, 'run, W: Workflow> StartChild<'a, 'run, W> {
     pub(crate) fn new(cx: &'a mut Ctx<'run>, input: W::Input) -> Self {
-        Self { cx, input, placement: Placement::default() }
+        Self { cx, input, placement: Placement::default(), tags: Tags::default() }
     }
 
     placement_methods!();
+    tag_method!(tags);
 
     /// Starts the child, and leaves waiting for it until later.
     ///
     /// # Errors
     ///
-    /// If the parent is cancelled, or the queue's name or the limit key is not valid. An input that cannot be stored
+    /// If the parent is cancelled, or the queue's name, the limit key or a tag is not valid. An input that cannot be stored
     /// stalls the parent.
     pub async fn start(self) -> Result<Child<W>, Failure> {
-        start_attached(self.cx, self.input, self.placement).await
+        start_attached(self.cx, self.input, self.placement, self.tags).await
     }
 
     /// Starts a child that lives on its own, and returns its id.
@@ -67,7 +70,7 @@ impl<'a, 'run, W: Workflow> StartChild<'a, 'run, W> {
     ///
     /// As for [`start`](Self::start).
     pub async fn detach(self) -> Result<String, Failure> {
-        start::<W>(self.cx, self.input, self.placement, ParentLink::Detached).await
+        start::<W>(self.cx, self.input, self.placement, self.tags, ParentLink::Detached).await
     }
 }
 
@@ -75,18 +78,20 @@ async fn start_attached<W: Workflow>(
     cx: &mut Ctx<'_>,
     input: W::Input,
     placement: Placement,
+    tags: Tags,
 ) -> Result<Child<W>, Failure> {
     let link = if cx.shielded { ParentLink::Shielded } else { ParentLink::Attached };
-    Ok(Child { id: start::<W>(cx, input, placement, link).await?, workflow: PhantomData })
+    Ok(Child { id: start::<W>(cx, input, placement, tags, link).await?, workflow: PhantomData })
 }
 
 async fn start<W: Workflow>(
     cx: &mut Ctx<'_>,
     input: W::Input,
     placement: Placement,
+    tags: Tags,
     link: ParentLink,
 ) -> Result<String, Failure> {
-    placement.check().map_err(Failure::permanent)?;
+    placement.check().and(tags.check()).map_err(Failure::permanent)?;
     let input = cx.encode(W::INPUT, input, || format!("the input of child `{}`", W::NAME)).await;
     let fingerprint = super::fingerprint(W::NAME, &input);
     let task = Task::Child(Arc::new(NewChild {
@@ -95,6 +100,7 @@ async fn start<W: Workflow>(
         link,
         trace: crate::telemetry::trace::current(),
         placement,
+        tags,
     }));
     Step::new(cx, &format!("@child:{}", W::NAME), task, Codec::new(), fingerprint).outcome().await
 }
@@ -104,8 +110,8 @@ impl<'a, W: Workflow> IntoFuture for StartChild<'a, '_, W> {
     type IntoFuture = BoxFuture<'a, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { cx, input, placement } = self;
-        Box::pin(async move { start_attached::<W>(cx, input, placement).await?.result(cx).await })
+        let Self { cx, input, placement, tags } = self;
+        Box::pin(async move { start_attached::<W>(cx, input, placement, tags).await?.result(cx).await })
     }
 }
 

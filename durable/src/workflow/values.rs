@@ -1,11 +1,14 @@
-//! Small recorded facts: the time, new ids, patches and progress.
+//! Small recorded facts: the time, new ids, patches, progress and tags.
 
+use std::fmt::Display;
 use std::future::pending;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use uuid::Uuid;
 
 use super::{Ctx, Step};
+use crate::model::tags;
 use crate::replay::{Task, record_name};
 use crate::round_trip::Codec;
 use crate::{Failure, RoundTrip, Topic};
@@ -84,6 +87,32 @@ impl Ctx<'_> {
     pub async fn publish<T>(&mut self, topic: Topic<T>, value: T) {
         let value = self.encode(topic.codec, value, || format!("a value for topic {:?}", topic.name)).await;
         self.value(&record_name("publish", topic.name), Task::Publish { topic: topic.name, value: value.into() }).await
+    }
+
+    /// Sets a tag, by which the run can be found, in place of any value that it had. It is set once however often the run is
+    /// replayed, and in the order of the calls, whichever branches make them. Each call costs a checkpoint.
+    ///
+    /// ```
+    /// # use durable::{Ctx, Failure, step, workflow};
+    /// # #[step] async fn pack() -> Result<(), Failure> { Ok(()) }
+    /// #[workflow]
+    /// async fn order(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+    ///     pack(cx).await?;
+    ///     cx.tag("stage", "packed").await;
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// A tag that is past [the limits](crate::Start::tag) stalls the run.
+    pub fn tag(&mut self, key: &str, value: impl Display) -> impl Future<Output = ()> + Send {
+        let (key, value) = (Arc::<str>::from(key), Arc::<str>::from(value.to_string()));
+        async move {
+            if let Err(why) = tags::check(&key, &value) {
+                self.run.replay.stall(&format!("a tag cannot be set: {why}. Change the workflow, then resume"));
+                return pending().await;
+            }
+            self.value::<serde_json::Value>(&record_name("tag", &key), Task::Tag { key, value }).await;
+        }
     }
 
     pub(super) async fn perform<T: RoundTrip>(&mut self, name: &str, task: Task) -> Result<T, Failure> {

@@ -106,6 +106,7 @@ BEGIN
     VALUES (child_id, run.run_id, run.run_id, run.name, run.queue, run.limit_key, run.priority, run.stage, run.slot_of, 'queued',
             durable.now(), durable.now(), of_id, parent.origin, run.tie, run.trace);
     INSERT INTO durable.inputs (workflow_id, run_id, input) VALUES (child_id, run.run_id, child_input);
+    PERFORM durable.tag_new_run(child_id, run.run_id, child->'tags');
     PERFORM durable.commit_as_one();
 END $$;
 

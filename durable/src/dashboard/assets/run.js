@@ -38,10 +38,12 @@ function actions({ id, status, finished_at, worker, obstacles, steps }) {
 function facts(story) {
   const { id, workflow, queue, finished_at } = story;
   const now = Date.parse(story.read_at);
+  const tags = Object.entries(story.tags).map((pair) => pair.join("=")).map((tag) => h("div", {}, h("a", { href: href("runs", { tag }) }, tag)));
   /** @type {[string, Content][]} */
   const all = [
     ["Workflow", h("a", { href: href("runs", { workflow }) }, workflow)],
     ["Queue", h("a", { href: href("runs", { queue }) }, queue)],
+    ["Tags", tags.length ? tags : null],
     ["Limit key", story.limit_key],
     ["Priority", story.priority || null],
     ["Parent", story.parent_id && runLink(story.parent_id)],

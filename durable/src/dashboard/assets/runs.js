@@ -8,11 +8,11 @@ const AGES = { "": "At any time", 60: "In the last hour", 1440: "In the last 24 
 
 /** @type {Page} */
 export async function runs(params) {
-  const { status, workflow, queue, prefix, minutes, after } = Object.fromEntries(params);
-  const filter = { status, workflow, queue, prefix, minutes };
+  const { status, workflow, queue, prefix, tag, minutes, after } = Object.fromEntries(params);
+  const filter = { status, workflow, queue, prefix, tag, minutes };
   const since = Number(minutes) > 0 ? new Date(Math.max(Date.now() - Number(minutes) * 60_000, 0)).toISOString() : null;
   /** @type {{ runs: Run[], next: string | null }} */
-  const page = await get("runs", { status, workflow, queue, prefix, since, after });
+  const page = await get("runs", { status, workflow, queue, prefix, tag, since, after });
 
   const statuses = ["", ...STATUSES].map((it) =>
     h("a", { href: href("runs", { ...filter, status: it }), "aria-current": it === (status ?? "") && "true" }, it || "all"),
@@ -27,6 +27,7 @@ export async function runs(params) {
     field("prefix", "Id begins with"),
     field("workflow", "Workflow"),
     field("queue", "Queue"),
+    h("label", {}, "Tag", h("input", { name: "tag", value: tag, placeholder: "key=value", pattern: "[^=]+=.*", autocomplete: "off", type: "search" })),
     h("label", {}, "Created", h("select", { name: "minutes" }, ages)),
     h("button", {}, "Search"),
   );

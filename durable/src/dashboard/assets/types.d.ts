@@ -14,6 +14,7 @@ interface Run {
   created_at: string;
   started_at: string | null;
   finished_at: string | null;
+  tags: Record<string, string>;
 }
 
 interface Failure {

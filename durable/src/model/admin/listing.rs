@@ -1,5 +1,6 @@
 //! The filter that a listing of runs takes, and the records that it returns.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::time::SystemTime;
@@ -8,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 use uuid::Uuid;
 
-use crate::model::{id, micros_of};
+use crate::model::{id, micros_of, tags};
 use crate::{Error, Status};
 
 /// Which runs to list, count or act on. A new one admits all, and each condition narrows it.
@@ -19,6 +20,7 @@ pub struct Filter {
     pub(crate) workflow: Option<String>,
     pub(crate) queue: Option<String>,
     pub(crate) id_prefix: Option<String>,
+    pub(crate) tags: Vec<(String, String)>,
     pub(crate) since: Option<i64>,
     pub(crate) before: Option<i64>,
 }
@@ -53,6 +55,12 @@ impl Filter {
         self
     }
 
+    /// Admits only runs that have this [tag](crate::Start::tag). Call it again to require another too.
+    pub fn tag(mut self, key: impl Into<String>, value: impl fmt::Display) -> Self {
+        self.tags.push((key.into(), value.to_string()));
+        self
+    }
+
     /// Admits only runs that were created at this time or later.
     pub fn created_since(mut self, time: impl Into<SystemTime>) -> Self {
         self.since = Some(micros_of(time.into()));
@@ -69,6 +77,7 @@ impl Filter {
         self.statuses.iter().try_for_each(|status| id::check_name("status", status.as_str()))?;
         self.workflow.iter().try_for_each(|name| id::check_name("workflow name", name))?;
         self.queue.iter().try_for_each(|name| id::check_name("queue name", name))?;
+        self.tags.iter().try_for_each(|(key, value)| tags::check(key, value))?;
         self.id_prefix.iter().try_for_each(|prefix| id::check("id prefix", prefix))
     }
 }
@@ -105,6 +114,9 @@ pub struct Run {
     pub due_at: Option<Timestamp>,
     /// When it ended.
     pub finished_at: Option<Timestamp>,
+    /// Its tags, by key.
+    #[serde(default)]
+    pub tags: BTreeMap<String, String>,
 }
 
 /// A place in a listing, which stays valid as runs come and go. It converts to text and back.

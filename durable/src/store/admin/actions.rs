@@ -36,7 +36,8 @@ impl Store {
     pub async fn start_as_operator(&self, run: &NewRun, by: &Operator) -> sqlx::Result<(String, Option<String>, bool)> {
         let sql = "
             SELECT started.* FROM durable.begin_write(NULL), durable.start_by_hand(
-                ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12, $13), $14, $15) AS started";
-        self.admin.row(BULK_TIMEOUT, self.start_statement(sql, run).bind(&by.name).bind(&by.reason)).await
+                ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12, $13), $15, $16) AS started,
+                durable.tag_new_run(started.found_id, $2, $14::jsonb)";
+        self.admin.row(BULK_TIMEOUT, self.start_statement(sql, run, &run.input).bind(&by.name).bind(&by.reason)).await
     }
 }

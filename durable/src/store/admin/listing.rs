@@ -1,5 +1,7 @@
 //! Listing and counting runs.
 
+use std::collections::{BTreeMap, HashMap};
+
 use super::{Statement, Store};
 use crate::Status;
 use crate::model::admin::{Count, Cursor, Filter, Run};
@@ -30,6 +32,19 @@ macro_rules! matching_runs {
     };
 }
 
+/// The condition for a filter with tags. An index finds the runs with the tag `$7` = `$8`, and `$9` has an object for each other tag.
+macro_rules! has_tags {
+    () => {
+        "AND (id, origin) IN (SELECT workflow_id, origin FROM durable.current_tags WHERE key = $7 AND value = $8)
+         AND ($9::text[] IS NULL OR (
+             SELECT pg_catalog.jsonb_object_agg(t.key, t.value ORDER BY t.set_at, t.id) FROM durable.tag_values t
+             WHERE t.workflow_id = runs.id AND t.origin = runs.origin GROUP BY t.workflow_id) @> ALL ($9::jsonb[])) "
+    };
+}
+
+/// When tags are compared by how many runs have them, counting stops here.
+const MANY_RUNS: i64 = 10_000;
+
 pub(super) fn statuses(filter: &Filter) -> Option<Vec<&str>> {
     (!filter.statuses.is_empty()).then(|| filter.statuses.iter().map(Status::as_str).collect())
 }
@@ -40,55 +55,121 @@ pub(super) fn time(micros: Option<i64>) -> Option<String> {
 }
 
 impl Store {
-    fn filtered(&self, sql: &'static str, filter: &Filter) -> Statement {
+    /// Binds the filter for `matching_runs!`, and these tags for `has_tags!`.
+    fn filtered(&self, sql: &'static str, filter: &Filter, tags: &[&(String, String)]) -> Statement {
         let query = self.query(sql).bind(statuses(filter)).bind(&filter.workflow).bind(&filter.queue);
-        query.bind(time(filter.since)).bind(time(filter.before)).bind(&filter.id_prefix)
+        let query = query.bind(time(filter.since)).bind(time(filter.before)).bind(&filter.id_prefix);
+        let (key, value) = tags.first().map(|(key, value)| (key, value)).unzip();
+        let others = tags.iter().skip(1).map(|(key, value)| serde_json::json!({ key: value }).to_string());
+        query.bind(key).bind(value).bind((tags.len() > 1).then(|| others.collect::<Vec<_>>()))
+    }
+
+    /// The filter's tags, from the one that the fewest runs have.
+    async fn rarest_first<'f>(&self, filter: &'f Filter) -> sqlx::Result<Vec<&'f (String, String)>> {
+        let sql = "
+            SELECT pg_catalog.count(*)::text FROM (SELECT 1 FROM durable.tag_values WHERE key = $1 AND value = $2 LIMIT $3) AS runs";
+        let mut counted = Vec::new();
+        for tag @ (key, value) in &filter.tags {
+            let count = || self.query(sql).bind(key).bind(value).bind(MANY_RUNS);
+            counted.push((if filter.tags.len() > 1 { self.read::<u64>(count).await?.pop() } else { None }, tag));
+        }
+        counted.sort();
+        Ok(counted.into_iter().map(|(_, tag)| tag).collect())
     }
 
     pub async fn list_runs(&self, filter: &Filter, most: usize, after: Option<&Cursor>) -> sqlx::Result<Vec<Run>> {
         let most = i32::try_from(most).unwrap_or(i32::MAX);
-        if filter.id_prefix.is_some() {
-            let sql = match self.retry_briefly(|| self.is_distributed()).await? {
-                true => as_json!(matching_runs!(together, run_columns!(), "AND id > $7 ORDER BY id LIMIT $8")),
-                false => as_json!(
-                    matching_runs!(apart, run_columns!(), "AND id > $7 ORDER BY id LIMIT $8"),
-                    " ORDER BY id LIMIT $8"
-                ),
+        let mut runs = match filter.id_prefix {
+            Some(_) => self.runs_by_id(filter, most, after).await?,
+            None => self.newest_runs(filter, most, after).await?,
+        };
+        self.add_tags(&mut runs).await?;
+        Ok(runs)
+    }
+
+    async fn runs_by_id(&self, filter: &Filter, most: i32, after: Option<&Cursor>) -> sqlx::Result<Vec<Run>> {
+        macro_rules! page {
+            ($how:ident, $tags:expr, $merge:expr) => {
+                as_json!(
+                    matching_runs!($how, run_columns!(), concat!($tags, "AND id > $10 ORDER BY id LIMIT $11")),
+                    $merge
+                )
             };
-            return self.read(|| self.filtered(sql, filter).bind(after.map_or("", |it| &it.id)).bind(most)).await;
         }
-        let sql = as_json!(
-            "SELECT ",
-            run_columns!(),
-            " FROM durable.newest_runs($1, $2, $3, coalesce($4, '-infinity')::timestamptz,
-                                       coalesce($5, 'infinity')::timestamptz, $6, $7)"
-        );
+        let tags = self.rarest_first(filter).await?;
+        let sql = match (tags.is_empty(), self.retry_briefly(|| self.is_distributed()).await?) {
+            (false, _) => page!(together, has_tags!(), ""),
+            (true, true) => page!(together, "", ""),
+            (true, false) => page!(apart, "", " ORDER BY id LIMIT $11"),
+        };
+        self.read(|| self.filtered(sql, filter, &tags).bind(after.map_or("", |it| &it.id)).bind(most)).await
+    }
+
+    async fn newest_runs(&self, filter: &Filter, most: i32, after: Option<&Cursor>) -> sqlx::Result<Vec<Run>> {
+        macro_rules! page {
+            ($function:literal, $more:literal) => {
+                as_json!(
+                    "SELECT ",
+                    run_columns!(),
+                    " FROM ",
+                    $function,
+                    "($1, $2, $3, coalesce($4, '-infinity')::timestamptz, coalesce($5, 'infinity')::timestamptz, $6, $7",
+                    $more,
+                    ")"
+                )
+            };
+        }
+        let sql = match filter.tags.is_empty() {
+            true => page!("durable.newest_runs", ""),
+            false => page!("durable.newest_tagged_runs", ", $8, $9"),
+        };
         let ends = after.map(|it| (it.created_at, it.id.as_str())).into_iter().chain(filter.before.map(|at| (at, "")));
         let (before_at, before_id) = ends.min().unzip();
+        let (keys, values): (Vec<&str>, Vec<&str>) = filter.tags.iter().map(|(key, value)| (&**key, &**value)).unzip();
         let query = || {
             let query = self.query(sql).bind(statuses(filter)).bind(&filter.workflow).bind(&filter.queue);
-            query.bind(time(filter.since)).bind(time(before_at)).bind(before_id.unwrap_or_default()).bind(most)
+            let query = query.bind(time(filter.since)).bind(time(before_at)).bind(before_id.unwrap_or_default());
+            query.bind(most).bind(&keys).bind(&values)
         };
         let mut runs: Vec<Run> = self.read(query).await?;
         runs.sort_by(|a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id)));
         Ok(runs)
     }
 
+    /// This is a statement of its own, because Citus cannot join the rows of a function with a distributed table.
+    async fn add_tags(&self, runs: &mut [Run]) -> sqlx::Result<()> {
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let sql = "SELECT pg_catalog.json_build_array(id, tags)::text FROM durable.workflows WHERE id = ANY ($1)";
+        let ids: Vec<&str> = runs.iter().map(|run| &*run.id).collect();
+        let tags = self.read::<(String, BTreeMap<String, String>)>(|| self.query(sql).bind(&ids)).await?;
+        let mut tags: HashMap<_, _> = tags.into_iter().collect();
+        runs.iter_mut().for_each(|run| run.tags = tags.remove(&run.id).unwrap_or_default());
+        Ok(())
+    }
+
     pub async fn count_runs(&self, filter: &Filter) -> sqlx::Result<Vec<Count>> {
         macro_rules! counts {
-            ($how:ident) => {
+            ($how:ident, $tags:expr) => {
                 as_json!(
                     "SELECT name AS workflow, queue, status, pg_catalog.sum(runs) AS runs FROM (",
                     matching_runs!(
                         $how,
                         "name, queue, status, pg_catalog.count(*) AS runs",
-                        "GROUP BY status, name, queue"
+                        concat!($tags, "GROUP BY status, name, queue")
                     ),
                     ") AS counted GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"
                 )
             };
         }
-        let sql = if self.retry_briefly(|| self.is_distributed()).await? { counts!(together) } else { counts!(apart) };
-        self.read(|| self.filtered(sql, filter)).await
+        let tags = self.rarest_first(filter).await?;
+        let sql = match (tags.is_empty(), self.retry_briefly(|| self.is_distributed()).await?) {
+            (false, false) => counts!(apart, has_tags!()),
+            (false, true) => counts!(together, has_tags!()),
+            (true, false) => counts!(apart, ""),
+            (true, true) => counts!(together, ""),
+        };
+        self.read(|| self.filtered(sql, filter, &tags)).await
     }
 }

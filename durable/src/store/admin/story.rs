@@ -78,7 +78,9 @@ impl Store {
         let sql = as_json!(
             "SELECT ",
             run_columns!(),
-            ", durable.now() AS read_at, stage, stall, awaits::json FROM durable.runs WHERE id = $1"
+            ", durable.now() AS read_at, stage, stall, awaits::json,
+               coalesce((SELECT tags FROM durable.workflows WHERE id = $1), '{}') AS tags
+             FROM durable.runs WHERE id = $1"
         );
         Ok(self.read(|| self.query(sql).bind(id)).await?.pop())
     }

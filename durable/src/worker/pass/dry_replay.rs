@@ -67,6 +67,7 @@ fn assumed_outcome(fence: &Fence, request: &Request) -> Option<String> {
         Task::Step(.., StandIn::Known(result)) => result().ok()?,
         Task::Deadline(_) | Task::FixedDeadline(_) => OVER.to_string(),
         Task::Wait(Wait { message: None, deadline: Some(OVER) }) | Task::Publish { .. } => "null".to_owned(),
+        Task::Tag { .. } => "null".to_owned(),
         Task::Step(..) | Task::Wait(_) => return None,
         Task::Now => micros_of(SystemTime::now()).to_string(),
         Task::Uuid => format!("\"{}\"", uuid::Uuid::new_v4()),

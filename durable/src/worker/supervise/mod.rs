@@ -5,6 +5,7 @@ mod execution;
 mod half_open;
 mod rate_limit;
 mod records;
+mod tag;
 mod tx;
 
 use std::fmt;

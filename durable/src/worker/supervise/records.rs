@@ -13,6 +13,9 @@ use crate::worker::Wakeup;
 impl Supervisor<'_> {
     /// Does what the task asks, in a way that is safe to repeat, and records the answer.
     pub(super) async fn run_engine_task(&mut self, task: Task) -> Result<(), Done> {
+        if let Task::Tag { key, value } = &task {
+            return Box::pin(self.tag(key, value)).await;
+        }
         // Supervisors are first polled in the order of the workflow's calls, so a value takes its place before any wait.
         let published =
             if let Task::Publish { topic, value } = &task { Some(self.publish(topic, value)) } else { None };
@@ -21,7 +24,7 @@ impl Supervisor<'_> {
         let (fence, wakeups) = (&pass.run.fence, &pass.worker.wakeups);
         let mut child = None;
         let json = match task {
-            Task::Step(..) | Task::Wait(_) => return Err(Done),
+            Task::Step(..) | Task::Wait(_) | Task::Tag { .. } => return Err(Done),
             Task::Now => pass.now().await?.to_string(),
             Task::Uuid => format!("\"{}\"", Uuid::new_v4()),
             Task::Patch(is_new) => is_new.to_string(),
