@@ -143,6 +143,24 @@ onPage("the list updates itself under what is being typed, and filters", async (
   await shoot(page, "children");
 });
 
+onPage("a tag is shown as text, and finds its runs by its link and by the form", async (page) => {
+  const tag = `note=a=${HOSTILE}`;
+  durable("start", "nobody-knows", "--id", "tagged", "--tag", tag);
+  const findsIt = async () => {
+    await page.locator("tbody tr:only-child", { hasText: "tagged" }).waitFor();
+    assert.equal(await page.getByLabel("Tag").inputValue(), tag);
+  };
+  await page.goto(`${url}#/run?id=tagged`);
+  await page.getByRole("link", { name: tag }).click();
+  await findsIt();
+  await page.goto(`${url}#/runs`);
+  await page.locator("tbody tr").nth(1).waitFor();
+  await page.getByLabel("Tag").fill(tag);
+  await page.keyboard.press("Enter");
+  await findsIt();
+  durable("delete", "--tag", tag, "--yes");
+});
+
 onPage("queues, schedules and workers are shown and operated", async (page) => {
   await page.goto(`${url}#/queues`);
   await page.locator('[data-key="mail"]').getByRole("button", { name: "Pause" }).click();

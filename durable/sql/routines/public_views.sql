@@ -14,9 +14,13 @@ LEFT JOIN durable.inputs i ON i.workflow_id = r.id AND i.run_id = r.run_id
 LEFT JOIN durable.results o ON o.workflow_id = r.id AND o.run_id = r.run_id;
 
 -- One row for each tag of each run. An index gives the runs that have a key and a value, in the order of `created_at`, which is the run's.
+-- Without the CASE, the planner would expect hardly any row to match in both its id and its origin, and would sort them all.
 CREATE OR REPLACE VIEW durable.tags AS
-SELECT t.workflow_id, t.key, t.value, t.created_at FROM durable.current_tags t
-JOIN durable.runs r ON r.id = t.workflow_id AND r.origin = t.origin;
+SELECT t.workflow_id, t.key, t.value, t.created_at FROM durable.tag_values t
+JOIN durable.runs r ON r.id = t.workflow_id AND CASE WHEN r.origin = t.origin THEN true END
+WHERE t.value IS NOT NULL AND NOT EXISTS (
+    SELECT FROM durable.tag_values later
+    WHERE later.workflow_id = t.workflow_id AND later.origin = t.origin AND later.key = t.key AND (later.set_at, later.id) > (t.set_at, t.id));
 
 -- The unfinished runs whose workflow and queue no live worker serves.
 CREATE OR REPLACE VIEW durable.unserved AS

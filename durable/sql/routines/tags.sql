@@ -1,14 +1,8 @@
 -- Tags: pairs of a key and a value, by which runs are found.
 --
 -- To set a tag is to insert a row in tag_values that supersedes the earlier ones with its key. So an application's transaction only
--- inserts, and neither waits for the workflow nor holds it up. Only workers delete the rows that no longer count.
-
--- The rows that count. A row whose run has been deleted can still be among them, so a reader checks the origin.
-CREATE OR REPLACE VIEW durable.current_tags AS
-SELECT t.workflow_id, t.origin, t.key, t.value, t.created_at FROM durable.tag_values t
-WHERE t.value IS NOT NULL AND NOT EXISTS (
-    SELECT FROM durable.tag_values later
-    WHERE later.workflow_id = t.workflow_id AND later.origin = t.origin AND later.key = t.key AND (later.set_at, later.id) > (t.set_at, t.id));
+-- inserts, and neither waits for the workflow nor holds it up. Only workers delete the rows that no longer count. A row can
+-- commit after its run has been deleted, so every reader checks the origin.
 
 -- A run's tags, as an object. Of two values for one key, jsonb keeps the last.
 CREATE OR REPLACE FUNCTION durable.tags_of(of_id text, of_origin uuid) RETURNS jsonb LANGUAGE plpgsql AS $$
@@ -71,7 +65,8 @@ DECLARE
     old      record;
     last_key text;
 BEGIN
-    PERFORM FROM durable.runs WHERE id = of_id AND origin = of_origin;
+    -- The lock waits for a deletion that is under way, which may not have seen these values.
+    PERFORM FROM durable.runs WHERE id = of_id AND origin = of_origin FOR KEY SHARE;
     is_gone := NOT FOUND;
     FOR old IN
         SELECT key, set_at, id FROM durable.tag_values WHERE workflow_id = of_id AND origin = of_origin ORDER BY key DESC, set_at DESC, id DESC

@@ -35,10 +35,9 @@ macro_rules! matching_runs {
 /// The condition for a filter with tags. An index finds the runs with the tag `$7` = `$8`, and `$9` has an object for each other tag.
 macro_rules! has_tags {
     () => {
-        "AND (id, origin) IN (SELECT workflow_id, origin FROM durable.current_tags WHERE key = $7 AND value = $8)
-         AND ($9::text[] IS NULL OR (
-             SELECT pg_catalog.jsonb_object_agg(t.key, t.value ORDER BY t.set_at, t.id) FROM durable.tag_values t
-             WHERE t.workflow_id = runs.id AND t.origin = runs.origin GROUP BY t.workflow_id) @> ALL ($9::jsonb[])) "
+        "AND id IN (
+             SELECT workflow_id FROM durable.tags t WHERE key = $7 AND value = $8
+               AND ($9::text[] IS NULL OR (SELECT tags FROM durable.workflows w WHERE w.id = t.workflow_id) @> ALL ($9::jsonb[]))) "
     };
 }
 

@@ -25,9 +25,11 @@ impl Supervisor<'_> {
             }
             Tagged::Recorded => self.adopt_if_recorded(number).await,
             Tagged::Lost => Err(pass.mark_lost()),
-            Tagged::Refused(why) => Err(self.stall(Stall::for_operator(&format!(
-                "the tag {key:?} cannot be set: {why}. Remove another with `tag_workflow` or change the workflow, then resume"
-            )))),
+            Tagged::Refused(why) => {
+                pass.run.replay.abandon_number(number);
+                let remedy = "Remove another with `tag_workflow` or change the workflow, then resume";
+                Err(self.stall(Stall::for_operator(&format!("the tag {key:?} cannot be set: {why}. {remedy}"))))
+            }
         }
     }
 }
