@@ -174,7 +174,8 @@ async fn a_start_whose_reply_is_lost_is_still_new_and_signals_once() {
 
 #[tokio::test]
 async fn a_resend_succeeds_and_starts_nothing_if_its_signal_has_finished_the_run() {
-    let world = World::new().await;
+    // Under a stricter isolation, a start's commit is not in the request that has its signal.
+    let world = World::plain().await;
     let engine = world.worker::<cart>().await;
     for (id, joins_as, commit) in [("by id", "by id", "last item"), ("by key", "another", "COMMIT\0")] {
         let proxy = Proxy::to(world.url()).await;

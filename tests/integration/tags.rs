@@ -418,6 +418,21 @@ async fn a_page_by_tag_reads_few_rows_however_common_the_tag_is() {
 }
 
 #[tokio::test]
+async fn the_routines_for_citus_set_and_find_tags_on_plain_postgres() {
+    let world = quiet_world().await;
+    world.engine().migrate().await.unwrap();
+    world.sql("CREATE TABLE durable.distribution (never boolean)").await;
+    let engine = world.worker::<order>().await;
+    let starts = ["a", "b"].map(|id| start(&engine, id, "wait child").tag("id", id).with_signal(GO, true));
+    for run in engine.start_all(starts).await.unwrap() {
+        assert!(run.is_new());
+        soon(run.result()).await.unwrap();
+    }
+    assert_eq!(listed(&engine, &Filter::new().tag("id", "a").status(Status::Completed)).await, ["a"]);
+    assert_eq!(listed(&engine, &Filter::new().tag("role", "child").tag("own", 1)).await.len(), 2);
+}
+
+#[tokio::test]
 async fn an_upgrade_keeps_the_calls_the_grants_and_the_dependents_of_enqueue_workflow() {
     let db = durable::dev::Database::new().await.unwrap();
     let format_1 = include_str!("../fixtures/formats/1.sql");
