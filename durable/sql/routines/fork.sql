@@ -221,6 +221,7 @@ BEGIN
     UPDATE durable.runs SET holds_children = true, started_at = created_at WHERE id = fork_id AND children.holds;
     PERFORM durable.copy_history(run, fork, history, redone);
     PERFORM durable.copy_messages(run, fork, history, redone, from_key, children.outdated);
+    PERFORM durable.copy_tags(run, fork);
     PERFORM durable.note_original(run, fork, history, redone, from_key);
     IF run.finished_at IS NULL THEN
         UPDATE durable.dedupe_keys SET workflow_id = fork_id, origin = fork.origin WHERE workflow_id = run.id AND origin = run.origin;

@@ -61,7 +61,7 @@ pub enum StepKind {
     AwaitChild,
     /// The time at which a wait is to end.
     Deadline,
-    /// A time, a UUID, a patch, a callback's token, or published progress.
+    /// A time, a UUID, a patch, a tag, a callback's token, or published progress.
     Value,
     /// The answer to a request.
     Reply,

@@ -26,7 +26,7 @@ const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         breaking: false,
-        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests),
+        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests, tags),
     },
 ];
 
@@ -75,6 +75,7 @@ const ROUTINES: &[&str] = files!("routines":
     actions,
     retention,
     listing,
+    tags,
     reads,
     public_functions,
     public_views,

@@ -37,6 +37,8 @@ pub(crate) struct ActiveRun {
     pub has_compensations: AtomicBool,
     pub replay: ReplayState<Grant>,
     pub publisher: Publisher,
+    /// Held while a tag is written, so that tags are set in the order of the calls.
+    pub tagging: tokio::sync::Mutex<()>,
 }
 
 impl ActiveRun {
@@ -58,6 +60,7 @@ impl ActiveRun {
             has_compensations: false.into(),
             replay,
             publisher,
+            tagging: tokio::sync::Mutex::default(),
         }
     }
 

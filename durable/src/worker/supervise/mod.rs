@@ -6,6 +6,7 @@ mod execution;
 mod half_open;
 mod rate_limit;
 mod records;
+mod tag;
 mod tx;
 
 use std::future::pending;
