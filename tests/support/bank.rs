@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use durable::{Attempt, Ctx, Failure, RoundTrip, Signal, step, tx_step, workflow};
+use durable::{Attempt, Ctx, Failure, Request, RoundTrip, Signal, step, tx_step, workflow};
 use serde::{Deserialize, Serialize};
 use sqlx::{Executor, PgConnection};
 use tokio::time::sleep;
@@ -11,12 +11,14 @@ use crate::{Outside, World};
 
 pub const ACCOUNTS: i32 = 20;
 pub const VERDICT: Signal<bool> = Signal::new("verdict");
+/// The answer is the run's screening.
+pub const RULING: Request<bool, i64> = Request::new("ruling");
 pub const LEASE: Duration = Duration::from_millis(1500);
 
 /// No constraint keeps an effect from being doubled. `pass` tells apart the passes over a run, and rises.
 pub const TABLES: &str = "
     CREATE TABLE accounts AS SELECT id, 1000000::bigint AS cents FROM generate_series(0, 19) id;
-    CREATE TABLE transfers (id text PRIMARY KEY, approved boolean);
+    CREATE TABLE transfers (id text PRIMARY KEY, approved boolean, token text, answer bigint);
     CREATE TABLE ledger (transfer text, run text COLLATE \"C\", leg text, account int, cents bigint, pass bigint, screening bigint,
                          at timestamptz DEFAULT clock_timestamp());
     CREATE TABLE executions (id bigserial, run text, step text, pass bigint, process int,
@@ -24,7 +26,7 @@ pub const TABLES: &str = "
     CREATE INDEX ON executions (run)";
 
 /// Each promise, and the rows that break it.
-const BREACHES: [(&str, &str); 6] = [
+const BREACHES: [(&str, &str); 7] = [
     ("money is conserved", "SELECT sum(cents) FROM accounts HAVING sum(cents) <> 1000000 * count(*)"),
     (
         "balances agree with the ledger",
@@ -35,6 +37,10 @@ const BREACHES: [(&str, &str); 6] = [
         "SELECT t.id, array_agg(leg ORDER BY leg) FROM transfers t LEFT JOIN ledger ON transfer = t.id GROUP BY t.id
          HAVING array_agg(leg ORDER BY leg) IS DISTINCT FROM
              CASE WHEN approved THEN '{close, credit, debit}' ELSE '{close, debit, refund}'::text[] END",
+    ),
+    (
+        "a request's answer is what the run recorded",
+        "SELECT t.id FROM transfers t JOIN ledger ON transfer = t.id WHERE answer <> screening",
     ),
     ("a start that was rolled back does nothing", "SELECT run FROM executions WHERE run LIKE 'ghost%'"),
     (
@@ -68,6 +74,30 @@ pub struct Order {
     pub to: i32,
     pub cents: i64,
     pub mischief: Option<Mischief>,
+}
+
+/// How a transfer's verdict reaches its run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Channel {
+    Signal,
+    WithStart,
+    Request,
+    Callback,
+    Poll,
+}
+
+impl Order {
+    /// This follows from the amount, because workers of the first release read orders too.
+    pub fn channel(&self) -> Channel {
+        match self.cents % 10 {
+            _ if self.mischief.is_some() => Channel::Signal,
+            1 => Channel::WithStart,
+            2 | 3 => Channel::Request,
+            4 | 5 => Channel::Callback,
+            6 => Channel::Poll,
+            _ => Channel::Signal,
+        }
+    }
 }
 
 /// What a step does the first time.
@@ -154,6 +184,34 @@ async fn post(
     Ok(())
 }
 
+#[tx_step]
+async fn hand_out(tx: &mut PgConnection, id: &str, token: &str) -> sqlx::Result<()> {
+    sqlx::query("UPDATE transfers SET token = $2 WHERE id = $1").bind(id).bind(token).execute(tx).await.map(drop)
+}
+
+#[step(poll = "50ms")]
+async fn look_for_verdict(#[state] outside: &Outside, id: &str) -> Result<Option<bool>, Failure> {
+    let verdict = sqlx::query_scalar("SELECT approved FROM transfers WHERE id = $1").bind(id);
+    Ok(verdict.fetch_one(&outside.0).await.unwrap_or(None))
+}
+
+async fn verdict(cx: &mut Ctx<'_>, order: &Order, screening: i64) -> Result<bool, Failure> {
+    match order.channel() {
+        Channel::Signal | Channel::WithStart => cx.receive(VERDICT).await,
+        Channel::Request => {
+            let (is_approved, reply) = cx.accept(RULING).await?;
+            cx.tag("approved", is_approved).await;
+            reply.send(cx, screening).await.map(|()| is_approved)
+        }
+        Channel::Callback => {
+            let callback = cx.callback("verdict").await?;
+            hand_out(cx, &order.id, callback.token()).await?;
+            callback.result(cx).await
+        }
+        Channel::Poll => look_for_verdict(cx, &order.id).await,
+    }
+}
+
 #[workflow]
 pub async fn credit(cx: &mut Ctx<'_>, order: Order) -> Result<(), Failure> {
     post(cx, &order, "credit", None, new_pass()).await
@@ -166,7 +224,7 @@ pub async fn transfer(cx: &mut Ctx<'_>, order: Order) -> Result<(), Failure> {
     let undone = order.clone();
     cx.compensate("refund", move |mut cx| async move { post(&mut cx, &undone, "refund", None, pass).await });
     let screening = screen(cx, &order, pass).await?;
-    let is_approved = cx.receive(VERDICT).await?;
+    let is_approved = verdict(cx, &order, screening).await?;
     if is_approved {
         credit::child(cx, order.clone()).await?;
     }

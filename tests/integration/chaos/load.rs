@@ -6,7 +6,7 @@ use std::time::Duration;
 use durable::Engine;
 use fastrand::Rng;
 use futures_util::{StreamExt, stream};
-use support::bank::{ACCOUNTS, Mischief, Order, TABLES, VERDICT, credit, transfer};
+use support::bank::{ACCOUNTS, Channel, Mischief, Order, RULING, TABLES, VERDICT, credit, transfer};
 use support::payroll;
 use support::{World, illegal_runs, soon};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -49,24 +49,39 @@ impl Bank {
 
     /// The verdict comes after `delay`, which makes it race with the run's wait for it.
     pub async fn submit(&self, order: &Order, is_approved: bool, delay: Duration) {
-        let (pool, id) = (&self.world.pool, &order.id);
+        let (pool, id, channel) = (&self.world.pool, &order.id, order.channel());
         persist(|| async {
-            let mut tx = pool.begin().await?;
-            sqlx::query("INSERT INTO transfers VALUES ($1) ON CONFLICT DO NOTHING").bind(id).execute(&mut *tx).await?;
-            transfer::start(&self.client, id, order.clone()).in_tx(&mut tx).await?;
+            let (mut tx, verdict) = (pool.begin().await?, (channel == Channel::WithStart).then_some(is_approved));
+            let accept = sqlx::query("INSERT INTO transfers VALUES ($1, $2) ON CONFLICT DO NOTHING");
+            accept.bind(id).bind(verdict).execute(&mut *tx).await?;
+            let start = transfer::start(&self.client, id, order.clone());
+            verdict.into_iter().fold(start, |start, it| start.with_signal(VERDICT, it)).in_tx(&mut tx).await?;
             Ok(tx.commit().await?)
         })
         .await;
         sleep(delay).await;
-        persist(|| async {
-            let (mut tx, run) = (pool.begin().await?, transfer::handle(&self.client, id));
-            let rule = sqlx::query("UPDATE transfers SET approved = $2 WHERE id = $1 AND approved IS NULL");
-            if rule.bind(id).bind(is_approved).execute(&mut *tx).await?.rows_affected() > 0 {
+        persist(|| self.rule(order, is_approved)).await;
+    }
+
+    async fn rule(&self, order: &Order, is_approved: bool) -> anyhow::Result<()> {
+        let (pool, id, channel) = (&self.world.pool, &order.id, order.channel());
+        let (run, mut token, mut answer) = (transfer::handle(&self.client, id), None::<String>, None);
+        if channel == Channel::Request {
+            answer = Some(run.request(RULING, is_approved).dedupe_key("ruling").await?);
+        } else if channel == Channel::Callback {
+            token = sqlx::query_scalar("SELECT token FROM transfers WHERE id = $1").bind(id).fetch_one(pool).await?;
+            anyhow::ensure!(token.is_some(), "{id} has not handed out its token");
+        }
+        let mut tx = pool.begin().await?;
+        let rule = sqlx::query("UPDATE transfers SET approved = $2, answer = $3 WHERE id = $1 AND approved IS NULL");
+        if rule.bind(id).bind(is_approved).bind(answer).execute(&mut *tx).await?.rows_affected() > 0 {
+            if let Some(token) = token {
+                assert!(self.client.complete(&token, is_approved).in_tx(&mut tx).await?, "{id} was completed before");
+            } else if channel == Channel::Signal {
                 run.signal(VERDICT, is_approved).in_tx(&mut tx).await?;
             }
-            Ok(tx.commit().await?)
-        })
-        .await;
+        }
+        Ok(tx.commit().await?)
     }
 
     /// A start and a cancellation whose transaction does not commit.

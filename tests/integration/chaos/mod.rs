@@ -70,6 +70,8 @@ async fn chaos(transfers: usize, rounds: usize) {
     let world = &bank.world;
     assert_eq!(bank::breaches(world).await, [""; 0]);
     assert_eq!(world.count("durable.workflows WHERE finished_at IS NULL").await, 0);
+    let answered = world.count("transfers WHERE answer IS NOT NULL").await;
+    assert!(answered > 0 && answered == world.count("durable.tags WHERE key = 'approved'").await);
     let repeats = world.count("(SELECT FROM executions GROUP BY run, step HAVING count(DISTINCT pass) > 1) r").await;
     let (accepted, faults) = (world.count("transfers").await, rounds * FAULTS.len());
     let cuts = fleet.replies_lost();
@@ -93,6 +95,12 @@ async fn each_broken_promise_is_found() {
         ),
         ("balances agree", format!("{ENTRY} ('r', 0, 1, 1, NULL, now())")),
         ("every accepted transfer", "INSERT INTO transfers VALUES ('t', true)".to_owned()),
+        (
+            "a request's answer",
+            "INSERT INTO transfers VALUES ('t', true, NULL, 1);
+             INSERT INTO ledger (transfer, leg, screening) SELECT 't', unnest('{close, credit, debit}'::text[]), 2"
+                .to_owned(),
+        ),
         ("a start that was rolled back", format!("{EXECUTION} (1, 'ghost1', 'screen', 1, now())")),
         (
             "no plain step",

@@ -92,6 +92,7 @@ async fn tour(cx: &mut Ctx<'_>, has_continued: bool) -> Result<(), Failure> {
     book(cx).await?;
     look(cx).await?;
     cx.publish(NEWS, 2).await;
+    cx.tag("stage", "toured").await;
     cx.sleep("nap", Duration::from_millis(1)).await?;
     leaf::child(cx).await?;
 
@@ -234,6 +235,7 @@ async fn whatever_statement_keeps_failing_the_run_ends_or_stalls_or_the_worker_i
         "reject",
         "payload::text",
         "give_back",
+        "tag_from",
         "add_callback",
         "note_dropped",
         "answer_request",

@@ -165,7 +165,7 @@ impl<'w> Family<'w> {
                 "failed" | "cancelled" if let Err(refusal) = self.act(Action::retry()).await => {
                     let refusal = match advice_in(&refusal) {
                         Some(key) => match self.fork(key).await {
-                            Err(other) if let Some(key) = advice_in(&other) => self.fork(key).await.err(),
+                            Err(ref other) if let Some(key) = advice_in(other) => self.fork(key).await.err(),
                             forked => forked.err(),
                         },
                         // It was cancelled before it began.
