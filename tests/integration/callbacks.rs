@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use durable::admin::{Action, ObstacleKind, Operator};
 use durable::testing::Kit;
-use durable::{Ctx, Engine, Error, Failure, FailureKind, Handle, Signal, workflow};
+use durable::{Callback, Ctx, Engine, Error, Failure, FailureKind, Handle, Signal, workflow};
 use support::script::plain;
 use support::{World, eventually, failure, soon};
 
@@ -30,6 +30,11 @@ pub async fn review(cx: &mut Ctx<'_>, how: String) -> Result<Option<u8>, Failure
                 slept = b.sleep("limit", HOUR) => slept.map(|()| None)?,
             }
         }
+        "then fail" => {
+            cx.compensate("undo", |mut cx| async move { cx.receive(GO).await });
+            return Err("no use".into());
+        }
+        "after a step" => plain(cx, "step").await.and(cx.receive(GO).await).and(callback.result(cx).await.map(Some))?,
         "continue" => return review::continue_as_new(cx, "at once".to_owned()).await,
         _ => return callback.result(cx).await.map(Some),
     };
@@ -97,7 +102,7 @@ async fn a_token_is_late_once_its_wait_has_timed_out_or_lost_or_its_run_has_move
     let world = World::plain().await;
     let kit = Kit::launch(world.engine().register::<review>()).await.unwrap();
     let mut tokens = Vec::new();
-    for how in ["for an hour", "race", "terminated", "continue"] {
+    for how in ["for an hour", "race", "then fail", "terminated", "continue"] {
         tokens.push(start(&world, kit.engine(), how, how).await.1);
     }
     review::handle(kit.engine(), "terminated").terminate().await.unwrap();
@@ -152,4 +157,57 @@ async fn a_retry_or_a_fork_opens_a_token_that_failed_or_timed_out_again() {
         assert!(engine.complete(&token, 4_u8).await.unwrap());
         assert_eq!(soon(review::handle(engine, fork.as_deref().unwrap_or(id)).result()).await.unwrap(), Some(4));
     }
+}
+
+#[tokio::test]
+async fn a_fork_keeps_a_failure_that_is_unread_and_a_second_fork_does_not_take_the_token() {
+    let world = World::plain().await;
+    let engine = world.worker::<review>().await;
+    let (admin, by) = (engine.admin(), Operator::new("on-call"));
+    let (_, token) = start(&world, &engine, "r", "after a step").await;
+    world.until_any("durable.steps WHERE key = 'plain#2'").await;
+    assert!(engine.fail(&token, "declined").await.unwrap());
+    admin.act("r", &Action::fork("plain#2"), &by).await.unwrap();
+    let second = admin.act("r", &Action::fork_as("plain#2", "second"), &by).await;
+    assert_has!(format!("{second:?}"), "belongs to an earlier fork");
+
+    let fork = review::handle(&engine, "r-fork");
+    fork.signal(GO, ()).await.unwrap();
+    assert_has!(failure(&fork).await, "declined");
+}
+
+async fn pay(mut cx: Ctx<'_>, (n, approval): (usize, Callback<()>)) -> Result<(), Failure> {
+    approval.result(&mut cx).timeout(HOUR).await?.ok_or("no approval")?;
+    plain(&mut cx, &format!("pay {n}")).await.map(drop)
+}
+
+/// Pays each of two items when its own approval comes.
+#[workflow]
+async fn payouts(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+    let callbacks = [cx.callback::<()>("approval").await?, cx.callback("approval").await?];
+    cx.fan_out("items", 2, callbacks.into_iter().enumerate(), |(n, _)| *n, pay).await?.into_iter().collect()
+}
+
+#[tokio::test]
+async fn callbacks_that_are_awaited_side_by_side_are_retried_and_forked_each_on_its_own() {
+    let world = World::plain().await;
+    let kit = Kit::launch(world.engine().register::<payouts>()).await.unwrap();
+    let run = payouts::start(kit.engine(), "r").await.unwrap();
+    soon(kit.advance(HOUR)).await.unwrap();
+    assert_has!(failure(&run).await, "no approval");
+    run.retry().await.unwrap();
+    let tokens = world.texts("SELECT output #>> '{}' FROM durable.steps WHERE key LIKE '@callback:%' ORDER BY key");
+    for token in tokens.await {
+        assert!(kit.engine().complete(token, ()).await.unwrap());
+    }
+    soon(run.result()).await.unwrap();
+
+    let first = world.texts("SELECT min(key) FROM durable.steps WHERE key LIKE '%/plain'").await.remove(0);
+    let fork = Action::fork(first.replace("plain", "@receive:@callback:approval"));
+    kit.engine().admin().act("r", &fork, &Operator::new("on-call")).await.unwrap();
+    let token =
+        world.texts("SELECT DISTINCT output #>> '{}' FROM durable.steps WHERE key = '@callback:approval'").await;
+    assert!(kit.engine().complete(&token[0], ()).await.unwrap());
+    soon(payouts::handle(kit.engine(), "r-fork").result()).await.unwrap();
+    assert_eq!(world.effects("r-fork").await, ["pay 0"]);
 }

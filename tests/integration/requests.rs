@@ -39,6 +39,11 @@ pub async fn counter(cx: &mut Ctx<'_>, start: u32) -> Result<u32, Failure> {
             "end" => return Ok(total),
             "panic" => std::panic::resume_unwind(Box::new("on request")),
             "continue" => return counter::continue_as_new(cx, total).await,
+            "drop and fail" => {
+                let worked = async { plain(cx, "work").await.and(Ok(reply)) }.await;
+                cx.tag("tried", "yes").await;
+                worked?.send(cx, total).await?;
+            }
             "wait" => {
                 total += cx.receive(GO).await?;
                 reply.send(cx, total).await?;
@@ -172,6 +177,27 @@ async fn a_retry_answers_the_request_that_the_failure_left_open_and_a_fork_keeps
     let fork = counter::handle(kit.engine(), "r-fork");
     assert_eq!(soon(fork.request(ADD, 9).dedupe_key("a")).await.unwrap(), 2);
     assert_eq!(soon(fork.request(ADD, 1)).await.unwrap(), 3);
+}
+
+#[tokio::test]
+async fn a_retry_or_a_fork_answers_a_request_whose_reply_the_failure_dropped_and_remembers_earlier_histories() {
+    let world = World::plain().await;
+    let kit = Kit::launch(world.engine().register::<counter>()).await.unwrap();
+    for (id, action) in [("retried", Action::retry()), ("forked", Action::fork("plain"))] {
+        let run = counter::start(kit.engine(), id, 0).await.unwrap();
+        assert_eq!(soon(run.request(ADD, 2).dedupe_key("a")).await.unwrap(), 2);
+        assert_has!(ask(&run, "continue").await.unwrap_err(), "without answering");
+        kit.step("plain").fails_times(1, "not yet");
+        assert_has!(ask(&run, "drop and fail").await.unwrap_err(), "without answering");
+        failure(&run).await;
+
+        let fork = kit.engine().admin().act(id, &action, &Operator::new("on-call")).await.unwrap().fork_id;
+        let run = counter::handle(kit.engine(), fork.as_deref().unwrap_or(id));
+        assert_eq!(ask(&run, "drop and fail").await.unwrap(), 2);
+        assert_eq!(soon(run.request(ADD, 9).dedupe_key("a")).await.unwrap(), 2);
+        assert_has!(ask(&run, "continue").await.unwrap_err(), "without answering");
+        assert_eq!(soon(run.request(ADD, 1)).await.unwrap(), 3);
+    }
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 -- Callbacks. A callback is a message with a name of its own, which only its token can send. The token is the output of a checkpoint such as
--- `@callback:review`. The wait for it is `@receive:@callback:review`, and its deadline is `@deadline:@callback:review`.
+-- `@callback:review`. The wait for it is `@receive:@callback:review`, and its deadline is `@deadline:@callback:review`, both in the branch
+-- that waits.
 
 -- Stores a token, before the checkpoint that hands it to the workflow. Returns false if the fence is stale.
 CREATE OR REPLACE FUNCTION durable.add_callback(
@@ -17,17 +18,26 @@ BEGIN
     RETURN true;
 END $$;
 
+-- Notes which checkpoint has a token's deadline, before that is written. The token is then late on time even while no worker runs.
+CREATE OR REPLACE FUNCTION durable.time_callback(held_id text, held_token bigint, own_key text, given text) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '50ms' AS $$
+BEGIN
+    IF durable.hold(held_id, held_token) IS NOT NULL THEN
+        UPDATE durable.callbacks SET deadline = own_key WHERE token = given;
+    END IF;
+END $$;
+
 -- Completes a callback with a payload or a failure. `sent` is 'sent', 'duplicate', 'late' or 'unknown', and `to_id` is the run's id. It
 -- only inserts, so the caller's transaction holds up nothing.
 CREATE OR REPLACE FUNCTION durable.send_completion(given text, new_payload jsonb, failure jsonb, OUT sent text, OUT to_id text) LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
-    callback     durable.callbacks;
-    run          durable.runs;
-    wait_key     text;
-    deadline_key text;
-    moment       bigint := durable.micros(durable.now());
+    callback durable.callbacks;
+    run      durable.runs;
+    moment   bigint := durable.micros(durable.now());
 BEGIN
     PERFORM durable.require_coordinator();
     SELECT * INTO callback FROM durable.callbacks WHERE token = given;
@@ -49,11 +59,8 @@ BEGIN
     IF NOT FOUND OR callback.is_dropped OR run.finished_at IS NOT NULL THEN
         RETURN;
     END IF;
-    wait_key := replace(callback.key, '@callback:', '@receive:@callback:');
-    deadline_key := replace(callback.key, '@callback:', '@deadline:@callback:');
     PERFORM FROM durable.checkpoints
-    WHERE workflow_id = run.id AND run_id = run.run_id AND key = ANY (ARRAY[wait_key, deadline_key])
-      AND CASE WHEN key = wait_key OR error IS NOT NULL THEN true ELSE output::bigint < moment END;
+    WHERE workflow_id = run.id AND run_id = run.run_id AND key = callback.deadline AND (output::bigint >= moment) IS NOT TRUE;
     IF NOT FOUND THEN
         sent := CASE WHEN durable.post(run.id, run.origin, callback.message, new_payload, failure, 'completion') THEN 'sent' ELSE 'duplicate' END;
     END IF;

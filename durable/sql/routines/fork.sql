@@ -95,6 +95,7 @@ DECLARE
     kept      jsonb := (SELECT jsonb_object_agg(key, true) FROM durable.pick(history, redone || text '@fork', false));
     entry     durable.checkpoints;
     published durable.updates;
+    lost      text[] := '{}';
 BEGIN
     FOR entry IN SELECT * FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id LOOP
         CONTINUE WHEN kept->entry.key IS NULL;
@@ -106,10 +107,18 @@ BEGIN
             (workflow_id, run_id, key, number, output, error, refusal, fingerprint, seen, message, build, attempt, started_at, recorded_at)
         VALUES (fork.id, fork.run_id, entry.key, entry.number, entry.output, entry.error, entry.refusal, entry.fingerprint, entry.seen,
                 entry.message, entry.build, entry.attempt, entry.started_at, entry.recorded_at);
-        IF entry.key ~ '(^|/)@callback:[^/]*$' THEN
-            UPDATE durable.callbacks SET workflow_id = fork.id, run_id = fork.run_id, is_dropped = false WHERE token = entry.output #>> '{}';
+        IF entry.key ~ '(^|/)@callback:[^/]*$' AND entry.output IS NOT NULL THEN
+            UPDATE durable.callbacks SET workflow_id = fork.id, run_id = fork.run_id, is_dropped = false
+            WHERE token = entry.output #>> '{}' AND workflow_id || '' = run.id;
+            lost := CASE WHEN FOUND THEN lost ELSE lost || entry.key END;
         END IF;
     END LOOP;
+    -- A token completes one wait, so an earlier fork keeps it. This fork can do without only if it keeps the waits of that name too.
+    PERFORM durable.refuse(format('the callback %s belongs to an earlier fork: fork from there, which makes a new token', to_json(first_lost)))
+    FROM (SELECT (array_agg(key ORDER BY number) FILTER (WHERE key IN (SELECT unnest(lost))))[1] AS first_lost
+          FROM unnest(history) WHERE cardinality(lost) > 0 AND kept->key IS NOT NULL AND key ~ '(^|/|@receive:)@callback:[^/]*$'
+          GROUP BY substring(key FROM '@callback:([^/#]*)[^/]*$') HAVING 2 * count(*) FILTER (WHERE key ~ '@receive:') < count(*)) AS waiting
+    WHERE first_lost IS NOT NULL;
     -- What the run published before it continued as new is kept too, under a run_id that is no other's.
     FOR published IN SELECT * FROM durable.updates WHERE workflow_id = run.id AND origin = run.origin LOOP
         CONTINUE WHEN published.run_id = run.run_id AND kept->published.key IS NULL;
@@ -122,7 +131,8 @@ BEGIN
 END $$;
 
 -- Gives a fork the signals that are unread or that this history received, except the one that the step `from_key` itself received. It
--- also gets the results of the children and callbacks whose start it keeps, apart from the failures that no longer stand.
+-- also gets the results of the children and callbacks whose start it keeps, apart from the failures that no longer stand, and the
+-- deduplication keys and answers of what the run received before it continued as new.
 CREATE OR REPLACE FUNCTION durable.copy_messages(
     run durable.runs, fork durable.runs, history durable.checkpoints[], redone text[], from_key text, outdated text[]
 ) RETURNS void LANGUAGE plpgsql AS $$
@@ -135,14 +145,21 @@ DECLARE
         SELECT '@child:' || (output #>> '{}') FROM durable.pick(history, redone, false) WHERE key ~ '@child:[^/]*$' AND output IS NOT NULL
         UNION ALL SELECT message FROM durable.callbacks WHERE workflow_id = fork.id AND run_id = fork.run_id) AS m (name));
     retried  jsonb := (SELECT jsonb_object_agg(name, true) FROM unnest(outdated) name);
+    chosen   bigint := (SELECT message FROM unnest(history) WHERE key = from_key);
     msg      durable.messages;
 BEGIN
     FOR msg IN SELECT * FROM durable.messages WHERE workflow_id = run.id AND origin = run.origin AND rejection IS NULL LOOP
-        CONTINUE WHEN msg.takers > 0 AND is_taken->(msg.id::text) IS NULL OR starts_with(msg.name, '@') AND awaited->msg.name IS NULL;
-        msg.takers := (is_taken->(msg.id::text) = 'true' IS TRUE)::integer;
-        CONTINUE WHEN msg.error IS NOT NULL AND (retried->msg.name IS NOT NULL OR msg.takers = 0 AND starts_with(msg.name, '@callback:'));
-        IF msg.takers = 0 THEN
-            SELECT NULL, NULL, NULL INTO msg.answer, msg.refusal, msg.answered_at;
+        CONTINUE WHEN msg.id = chosen OR starts_with(msg.name, '@') AND awaited->msg.name IS NULL;
+        IF msg.takers > 0 AND is_taken->(msg.id::text) IS NULL THEN
+            CONTINUE WHEN starts_with(msg.name, '@') OR starts_with(msg.dedupe_key, '@auto:') IS NOT FALSE;
+            msg.payload := NULL;
+        ELSE
+            CONTINUE WHEN msg.error IS NOT NULL
+                AND (retried->msg.name IS NOT NULL OR is_taken->(msg.id::text) = 'false' AND starts_with(msg.name, '@callback:'));
+            msg.takers := (is_taken->(msg.id::text) = 'true' IS TRUE)::integer;
+            IF msg.takers = 0 OR msg.refusal = durable.dropped_reply() THEN
+                SELECT NULL, NULL, NULL INTO msg.answer, msg.refusal, msg.answered_at;
+            END IF;
         END IF;
         -- An earlier fork with this id may have been deleted, and its copy not yet.
         DELETE FROM durable.messages WHERE workflow_id = fork.id AND id = msg.id;

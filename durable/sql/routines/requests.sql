@@ -45,6 +45,10 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+-- The refusal of a request whose reply the workflow has dropped. A retry or a fork takes it back, since the code may then go another way.
+CREATE OR REPLACE FUNCTION durable.dropped_reply() RETURNS jsonb LANGUAGE sql IMMUTABLE
+RETURN jsonb '{"kind": "error", "message": "the workflow dropped the request without answering it", "permanent": true}';
+
 -- Notes that the workflow has dropped the replies to these requests, and these callbacks. Every replay does so again.
 CREATE OR REPLACE FUNCTION durable.note_dropped(held_id text, held_token bigint, requests bigint[], tokens text[]) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
@@ -52,13 +56,12 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 SET lock_timeout = '50ms' AS $$
 DECLARE
     moment  timestamptz := durable.now();
+    dropped jsonb := durable.dropped_reply();
     request bigint;
 BEGIN
     IF durable.hold(held_id, held_token) IS NOT NULL THEN
         FOREACH request IN ARRAY requests LOOP
-            UPDATE durable.messages
-            SET answered_at = moment, refusal = '{"kind": "error", "message": "the workflow dropped the request without answering it", "permanent": true}'
-            WHERE workflow_id = held_id AND id = request AND answered_at IS NULL;
+            UPDATE durable.messages SET answered_at = moment, refusal = dropped WHERE workflow_id = held_id AND id = request AND answered_at IS NULL;
         END LOOP;
         UPDATE durable.callbacks SET is_dropped = true WHERE token = ANY (tokens) AND workflow_id || '' = held_id AND NOT is_dropped;
     END IF;

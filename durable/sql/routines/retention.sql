@@ -15,14 +15,20 @@ END $$;
 
 -- Deletes a message that a history has consumed, unless it is a cancellation. Of a signal with a deduplication key, the
 -- row stays without its payload. Returns whether such a row has stayed for an automatic key, which begins with '@auto:'.
+-- A request has no answer by now only if a deploy has removed its `accept`, and is refused.
 CREATE OR REPLACE FUNCTION durable.forget_message(of_id text, of_origin uuid, message bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     kept_key text;
+    moment   timestamptz := durable.now();
+    dropped  jsonb := durable.dropped_reply();
 BEGIN
     DELETE FROM durable.messages
     WHERE workflow_id = of_id AND id = message AND origin::text = of_origin::text AND name <> '@cancel' AND dedupe_key IS NULL;
     IF NOT FOUND THEN
-        UPDATE durable.messages SET payload = NULL, error = NULL
+        UPDATE durable.messages
+        SET payload = NULL, error = NULL,
+            refusal = CASE WHEN name LIKE '% (request)' AND rejection IS NULL AND answered_at IS NULL THEN dropped ELSE refusal END,
+            answered_at = coalesce(answered_at, CASE WHEN name LIKE '% (request)' AND rejection IS NULL THEN moment END)
         WHERE workflow_id = of_id AND id = message AND origin::text = of_origin::text AND name <> '@cancel'
         RETURNING dedupe_key INTO kept_key;
     END IF;

@@ -81,6 +81,7 @@ CREATE OR REPLACE FUNCTION durable.redo(
 DECLARE
     moment   timestamptz := durable.now();
     gap      bigint := durable.first_gap(history, redone);
+    dropped  jsonb := durable.dropped_reply();
     entry    durable.checkpoints;
     children record;
     message  bigint;
@@ -109,7 +110,10 @@ BEGIN
         entry.build := durable.mark_kept(entry.build);
         UPDATE durable.checkpoints SET build = entry.build WHERE workflow_id = run.id AND run_id = run.run_id AND key = entry.key;
     END LOOP;
-    -- The replay drops again those that it still has no use for.
+    -- The replay drops again the replies and callbacks that it still has no use for.
+    FOR message IN SELECT h.message FROM unnest(history) h WHERE h.message IS NOT NULL AND strpos(key, '(request)') > 0 LOOP
+        UPDATE durable.messages SET refusal = NULL, answered_at = NULL WHERE workflow_id = run.id AND id = message AND refusal = dropped;
+    END LOOP;
     UPDATE durable.callbacks SET is_dropped = false WHERE workflow_id = run.id AND run_id = run.run_id AND is_dropped;
     IF supplied_key IS NOT NULL THEN
         INSERT INTO durable.checkpoints (workflow_id, run_id, key, output, recorded_at) VALUES (run.id, run.run_id, supplied_key, value, moment);

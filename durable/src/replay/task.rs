@@ -22,6 +22,11 @@ pub(crate) enum Task {
     Send(Arc<Outgoing>),
     /// Makes a token.
     Callback,
+    /// Records a deadline that is this long from now, from which the token is late.
+    CallbackDeadline {
+        token: Arc<str>,
+        after: i64,
+    },
     /// Gives an answer or a refusal to the request with this id. It has none if its payload was supplied.
     Answer(Option<i64>, Content),
     Publish {

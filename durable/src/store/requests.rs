@@ -103,6 +103,13 @@ impl Store {
             .map(|(is_held,)| is_held)
     }
 
+    /// Notes that the checkpoint `key` has this token's deadline, unless the fence is stale.
+    pub async fn time_callback(&self, fence: &Fence, key: &str, token: &str) -> sqlx::Result<()> {
+        let query = self.query("SELECT durable.time_callback($1, $2, $3, $4) FROM durable.begin_write(ARRAY[$5])");
+        let query = query.bind(&fence.id).bind(fence.token).bind(key).bind(token).bind(fence.worker);
+        self.general.any(TIMEOUT, query).await.map(drop)
+    }
+
     pub(super) fn completion(&self, sql: &'static str, token: &str, content: &Content) -> Statement {
         self.query(sql).bind(token).bind(content.output()).bind(content.error())
     }

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 
 use super::wait::unless_timed_out;
 use super::{ActiveRun, Ctx, Step};
-use crate::model::{CALLBACK, callback_message, micros};
+use crate::model::{callback_message, micros};
 use crate::replay::{Dropped, Task, Wait, record_name};
 use crate::round_trip::Codec;
 use crate::{Failure, RoundTrip};
@@ -33,9 +33,9 @@ impl Ctx<'_> {
     ///
     /// If the run is cancelled.
     pub async fn callback<T: RoundTrip>(&mut self, name: &str) -> Result<Callback<T>, Failure> {
-        let step = Step::new(self, &record_name("callback", name), Task::Callback, Codec::new(), None);
-        let key = step.key.clone();
-        Ok(Callback { token: step.outcome().await?, run: self.run.clone(), key, codec: Codec::new(), has_ended: false })
+        let name = record_name("callback", name);
+        let token = self.perform(&name, Task::Callback).await?;
+        Ok(Callback { token, run: self.run.clone(), name, codec: Codec::new(), has_result: false })
     }
 }
 
@@ -43,11 +43,11 @@ impl Ctx<'_> {
 #[must_use = "its token is of no use unless its result is awaited"]
 pub struct Callback<T> {
     run: Arc<ActiveRun>,
-    key: Arc<str>,
+    /// The name of the record that has the token.
+    name: String,
     token: String,
     codec: Codec<T>,
-    /// Whether the wait for it has its outcome.
-    has_ended: bool,
+    has_result: bool,
 }
 
 /// A callback that is about to be waited for, from [`Callback::result`].
@@ -70,11 +70,6 @@ impl<T> Callback<T> {
     pub fn result<'a, 'run>(self, cx: &'a mut Ctx<'run>) -> CallbackResult<'a, 'run, T> {
         CallbackResult { cx, callback: self }
     }
-
-    /// The key of one of the wait's records. `sql/routines/callbacks.sql` finds them from the callback's own key.
-    fn key_of(&self, kind: &str) -> String {
-        self.key.replacen(CALLBACK, &format!("@{kind}:{CALLBACK}"), 1)
-    }
 }
 
 impl<T> CallbackResult<'_, '_, T> {
@@ -84,16 +79,16 @@ impl<T> CallbackResult<'_, '_, T> {
     ///
     /// If the callback is completed with a failure, or the run is cancelled.
     pub async fn timeout(self, timeout: Duration) -> Result<Option<T>, Failure> {
-        let (key, task) = (self.callback.key_of("deadline"), Task::Deadline(micros(timeout)));
-        let deadline = Step::keyed(self.cx, key, task, Codec::new(), None).outcome().await?;
+        let task = Task::CallbackDeadline { token: self.callback.token.as_str().into(), after: micros(timeout) };
+        let deadline = self.cx.perform(&format!("@deadline:{}", self.callback.name), task).await?;
         unless_timed_out(self.until(Some(deadline)).await)
     }
 
     async fn until(mut self, deadline: Option<i64>) -> Result<T, Failure> {
         let wait = Task::Wait(Wait { message: Some(callback_message(&self.callback.token)), deadline });
-        let outcome =
-            Step::keyed(self.cx, self.callback.key_of("receive"), wait, self.callback.codec, None).outcome().await;
-        self.callback.has_ended = true;
+        let name = format!("@receive:{}", self.callback.name);
+        let outcome = Step::new(self.cx, &name, wait, self.callback.codec, None).outcome().await;
+        self.callback.has_result = outcome.is_ok();
         outcome
     }
 }
@@ -109,7 +104,7 @@ impl<'a, T: 'static> IntoFuture for CallbackResult<'a, '_, T> {
 
 impl<T> Drop for Callback<T> {
     fn drop(&mut self) {
-        if !self.has_ended {
+        if !self.has_result {
             self.run.replay.note_dropped(Dropped::Callback(std::mem::take(&mut self.token)));
         }
     }
@@ -118,7 +113,7 @@ impl<T> Drop for Callback<T> {
 /// It leaves the token out, which is a secret.
 impl<T> fmt::Debug for Callback<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Callback").field(&self.key).finish()
+        f.debug_tuple("Callback").field(&self.name).finish()
     }
 }
 

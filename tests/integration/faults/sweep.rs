@@ -112,7 +112,7 @@ async fn tour(cx: &mut Ctx<'_>, has_continued: bool) -> Result<(), Failure> {
         other = b.receive(OTHER).into_future() => other?,
     }
     cx.try_receive(OTHER).await?;
-    drop(cx.callback::<()>("unused").await?);
+    cx.callback::<()>("unused").await?.result(cx).timeout(Duration::ZERO).await?;
     cx.signal(&*me, QUESTION_AS_A_SIGNAL, ()).await?;
     cx.accept(QUESTION).await?.1.send(cx, ()).await?;
     tour::continue_as_new(cx, true).await
@@ -237,6 +237,7 @@ async fn whatever_statement_keeps_failing_the_run_ends_or_stalls_or_the_worker_i
         "give_back",
         "tag_from",
         "add_callback",
+        "time_callback",
         "note_dropped",
         "answer_request",
         "show_status",

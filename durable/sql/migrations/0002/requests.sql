@@ -8,6 +8,7 @@ CREATE TABLE durable.callbacks (
     workflow_id text COLLATE "C" NOT NULL,
     run_id      uuid NOT NULL,
     key         text COLLATE "C" NOT NULL, -- of the checkpoint that has the token
+    deadline    text COLLATE "C", -- the key of the checkpoint that has the deadline of the wait for it
     message     text COLLATE "C" NOT NULL, -- the name of the message that completes it
     is_dropped  boolean NOT NULL DEFAULT false -- the workflow has let go of it without its result
 );

@@ -109,10 +109,10 @@ impl<G> ReplayState<G> {
         }
     }
 
-    /// Forgets the drops that are not written yet, now that the workflow has returned. Its callers then hear that the run has
+    /// Forgets the dropped replies that are not refused yet, now that the workflow has returned. Their callers then hear that the run has
     /// finished, and a retry can still answer them.
     pub fn forget_dropped(&self) {
-        self.state.lock().dropped.clear();
+        self.state.lock().dropped.retain(|dropped| matches!(dropped, Dropped::Callback(_)));
     }
 
     /// Puts messages back into the inbox.

@@ -65,7 +65,7 @@ fn assumed_outcome(fence: &Fence, request: &Request) -> Option<String> {
     const OVER: i64 = 0;
     Some(match &request.task {
         Task::Step(.., StandIn::Known(result)) => result().ok()?,
-        Task::Deadline(_) | Task::FixedDeadline(_) => OVER.to_string(),
+        Task::Deadline(_) | Task::FixedDeadline(_) | Task::CallbackDeadline { .. } => OVER.to_string(),
         Task::Wait(Wait { message: None, deadline: Some(OVER) }) | Task::Publish { .. } => "null".to_owned(),
         Task::Tag { .. } => "null".to_owned(),
         Task::Step(..) | Task::Wait(_) => return None,

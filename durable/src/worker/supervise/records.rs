@@ -43,6 +43,10 @@ impl Supervisor<'_> {
                 }
                 format!("\"{token}\"")
             }
+            Task::CallbackDeadline { token, after } => {
+                pass.retry("store a callback's deadline", || self.store().time_callback(fence, &key, &token)).await?;
+                pass.now().await?.saturating_add(after).to_string()
+            }
             Task::Publish { .. } => match published.ok_or(Done)?.await {
                 Ok(()) => "null".to_owned(),
                 Err(Unpublished::Lost) => return Err(pass.mark_lost()),
