@@ -355,7 +355,7 @@ async fn poll_can_be_removed_and_added_under_a_run() {
     let deploy = async |builder: durable::Builder, build: &str| {
         builder.build_id(build).lease(Duration::from_hours(24)).launch().await.unwrap()
     };
-    world.client().await;
+    drop(world.client().await);
     world.go_to("00:00").await;
     let first = deploy(world.engine().register::<track>(), "1").await;
     track::start(&first, "r", "-".into()).await.unwrap();

@@ -26,7 +26,7 @@ async fn follow(cx: &mut Ctx<'_>, plan: &str) -> Result<(), Failure> {
             "child" => order::child(cx, "own=1".to_owned()).tag("role", "child").await?,
             "bad-child" => order::child(cx, String::new()).tag("", "child").await?,
             "race" => {
-                let branches: Vec<_> = (0..50).map(|n| (n, cx.branch(&n.to_string()))).collect();
+                let branches: Vec<_> = (0..50).map(|n| (n, cx.branch(n))).collect();
                 join_all(branches.into_iter().map(|(n, mut cx)| async move { cx.tag("last", n).await })).await;
             }
             _ if let Some(plan) = word.strip_prefix("then:") => {

@@ -118,7 +118,7 @@ impl<'w> Family<'w> {
             }
             match admin.act(&self.head, &action, &by).await {
                 Err(Error::Refused { reason, .. }) => Ok(Err(reason)),
-                acted => Ok(Ok(drop(acted?))),
+                acted => Ok(acted.map(|_| Ok(()))?),
             }
         });
         acted.await.inspect(|()| self.actions.push(action))

@@ -68,7 +68,7 @@ async fn complete(world: &World, client: &Engine, mut rng: Rng) -> HashMap<Strin
             match client.complete(&token, number).await {
                 Ok(true) => assert_eq!(completions.insert(token, number), None),
                 Ok(false) => assert!(completions.contains_key(&token)),
-                Err(error) => assert!(matches!(error, Error::LateToken { .. }), "{error}"),
+                Err(error) => assert!(matches!(error, Error::LateToken), "{error}"),
             }
         }
         tokio::time::sleep(Duration::from_millis(rng.u64(..200))).await;
