@@ -12,7 +12,7 @@ use durable::admin::Operator;
 use durable::dashboard::Dashboard;
 use durable::{Engine, Queue, Rate, Retention};
 use sqlx::Executor;
-use workflows::{checkout, import, import_page, newsletter, report, trip};
+use workflows::{checkout, gift_card, import, import_page, newsletter, report, trip};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
@@ -23,6 +23,7 @@ async fn main() -> anyhow::Result<()> {
     let shop = Engine::builder(pool.clone())
         .register::<checkout>()
         .register::<trip>()
+        .register::<gift_card>()
         .register::<report>()
         .declare(report::schedule("sales-report").cron("* * * * *"))
         .retention(Retention::new().completed(Duration::from_hours(2)))

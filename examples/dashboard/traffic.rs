@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use durable::{Engine, Error};
 
-use crate::workflows::{checkout, import, newsletter, trip};
+use crate::workflows::{checkout, gift_card, import, newsletter, trip};
 
-/// Starts runs that will need an operator: one fails, one waits for an approval, and one stalls.
+/// Starts runs that will need an operator: one fails, one waits for an approval, one stalls, and one takes requests.
 pub async fn start_problem_runs(engine: &Engine) -> Result<(), Error> {
     for (number, cents) in [(123, 4_200), (124, 125_000), (125, 1_900)] {
         checkout::start(engine, format!("order-{number}"), number, cents).await?;
     }
+    gift_card::start(engine, "card-1", 5_000).await?;
     import::start(engine, "import-0", 6).queue("imports").limit_key("north").await.map(drop)
 }
 

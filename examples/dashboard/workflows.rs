@@ -3,10 +3,12 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use durable::{Attempt, Ctx, Failure, Signal, step, tx_step, workflow};
+use durable::{Attempt, Ctx, Failure, Request, Signal, step, tx_step, workflow};
 use sqlx::PgConnection;
 
 pub const APPROVAL: Signal<bool> = Signal::new("approval");
+/// Takes an amount in cents, and answers with what is left.
+const SPEND: Request<u64, u64> = Request::new("spend");
 
 async fn work(milliseconds: Range<u64>) {
     tokio::time::sleep(Duration::from_millis(fastrand::u64(milliseconds))).await;
@@ -122,4 +124,19 @@ pub async fn newsletter(cx: &mut Ctx<'_>) -> Result<(), Failure> {
 pub async fn report(cx: &mut Ctx<'_>) -> Result<(), Failure> {
     copy_rows(cx, 0).await?;
     send_mail(cx).await
+}
+
+#[workflow]
+pub async fn gift_card(cx: &mut Ctx<'_>, cents: u64) -> Result<(), Failure> {
+    let mut left = cents;
+    while left > 0 {
+        let (spent, reply) = cx.accept(SPEND).await?;
+        if spent > left {
+            reply.refuse(cx, Failure::permanent(format!("only {left} cents are left"))).await?;
+        } else {
+            left -= spent;
+            reply.send(cx, left).await?;
+        }
+    }
+    Ok(())
 }

@@ -124,6 +124,18 @@ onPage("a stalled run takes a value, and a waiting one a signal", async (page) =
   await page.getByText("visitor deleted it").waitFor();
 }, { colorScheme: "dark" });
 
+onPage("a request shows its refusal or its answer", async (page) => {
+  await page.goto(`${url}/#/run?id=card-1`);
+  await page.getByText('It waits for the request "spend"').waitFor();
+  await press(page, "Request");
+  await page.getByLabel("Payload, as JSON").fill("9000");
+  await confirm(page);
+  await page.locator("dialog").getByText("only 5000 cents are left").waitFor();
+  await page.getByLabel("Payload, as JSON").fill("1200");
+  await confirm(page);
+  assert.equal(await page.locator("dialog pre").innerText(), "3800");
+});
+
 onPage("the list updates itself under what is being typed, and filters", async (page) => {
   await page.goto(`${url}#/runs`);
   const first = await page.locator("tbody a").first().innerText();
