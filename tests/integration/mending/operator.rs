@@ -65,7 +65,7 @@ impl<'w> Family<'w> {
             family.act_at_random(&mut rng).await;
         }
         family.sql("DELETE FROM broken WHERE family = $1").await;
-        family.finish().await;
+        family.finish(&mut rng).await;
         assert_eq!(family.breaches().await, [""; 0], "{} of the seed {seed}, after {:?}", family.name, family.actions);
         family
     }
@@ -86,25 +86,24 @@ impl<'w> Family<'w> {
         match rng.u8(..8) {
             0 => drop(self.act(Action::cancel()).await),
             1..3 => drop(self.act(Action::retry()).await),
-            3 => {
-                // The operator pays by hand, if the engine takes that.
-                let failed = self.recorded("key !~ '@' AND error->>'kind' = 'error'").await;
-                if let Some((key, path)) = rng.choice(failed)
-                    && self.act(Action::supply(key, "null")).await.is_ok()
-                {
-                    self.sql(&format!(
-                        "INSERT INTO payments VALUES ($1, '{path}', false, 'by hand {}')",
-                        self.actions.len()
-                    ))
-                    .await;
-                }
-            }
+            3 => self.pay_by_hand(rng).await,
             4 => drop(self.sql("DELETE FROM broken WHERE family = $1 AND random() < 0.5").await),
             _ => {
                 if let Some((key, _)) = rng.choice(self.recorded("true").await) {
                     drop(self.fork(&key).await);
                 }
             }
+        }
+    }
+
+    /// Makes a payment that has failed, if the engine takes that.
+    async fn pay_by_hand(&mut self, rng: &mut Rng) {
+        let failed = self.recorded("key !~ '@' AND error->>'kind' = 'error'").await;
+        if let Some((key, path)) = rng.choice(failed)
+            && self.act(Action::supply(key, "null")).await.is_ok()
+        {
+            let key = format!("by hand {}", self.actions.len());
+            self.sql(&format!("INSERT INTO payments VALUES ($1, '{path}', false, '{key}')")).await;
         }
     }
 
@@ -142,8 +141,8 @@ impl<'w> Family<'w> {
         tallies.filter(|(_, tally)| tally.refunded > 0).map(|(key, _)| key).collect()
     }
 
-    /// Approves whatever asks, and mends each failure with a retry or with the fork that its refusal names.
-    async fn finish(&mut self) {
+    /// Approves whatever asks, and mends each failure by hand, with a retry, or with the fork that its refusal names.
+    async fn finish(&mut self, rng: &mut Rng) {
         let (began, mut said) = (Instant::now(), Vec::new());
         loop {
             let approve = "SELECT durable.signal_workflow(id, 'approval', 'null') FROM durable.workflows
@@ -162,6 +161,7 @@ impl<'w> Family<'w> {
             );
             match status.as_str() {
                 "completed" => return,
+                "failed" if rng.u8(..8) > 0 => self.pay_by_hand(rng).await,
                 "failed" | "cancelled" if let Err(refusal) = self.act(Action::retry()).await => {
                     let refusal = match advice_in(&refusal) {
                         Some(key) => match self.fork(key).await {

@@ -36,7 +36,9 @@ async fn a_random_operator_repeats_only_what_was_chosen_and_strands_nothing() {
         () = keep_crashing(&world, crashes) => unreachable!(),
     };
     for name in ["cancel", "retry", "fork", "supply"] {
-        assert!(families.iter().flat_map(|it| &it.actions).any(|action| action.name() == name), "there was no {name}");
+        let times = families.iter().flat_map(|it| &it.actions).filter(|action| action.name() == name).count();
+        println!("{name}: {times} times");
+        assert!(times > 0, "there was no {name}");
     }
     for rows in ["payments WHERE is_refund", "durable.workflows WHERE error->>'kind' = 'terminated'"] {
         assert!(world.count(rows).await > 0, "there are no {rows}");
