@@ -17,6 +17,17 @@ async fn a_database_without_citus_is_refused() {
     assert_has!(refusal, "the extension `citus`");
 }
 
+/// Citus can take a function whose parsed body names a table's columns for a circular dependency, and then will not distribute
+/// the table. A quoted body has no dependencies.
+#[tokio::test]
+async fn no_function_depends_on_a_table_of_runs() {
+    let world = World::plain().await;
+    drop(world.client().await);
+    let dependents = "SELECT DISTINCT objid::regproc::text FROM pg_depend JOIN pg_attribute ON attrelid = refobjid
+                      WHERE classid = 'pg_proc'::regclass AND refclassid = 'pg_class'::regclass AND attname IN ('run_id', 'origin')";
+    assert_eq!(world.texts(dependents).await, [""; 0]);
+}
+
 #[tokio::test]
 #[ignore = "needs Citus"]
 async fn a_filled_schema_is_distributed_and_its_runs_go_on() {

@@ -50,15 +50,17 @@ BEGIN
 END $$;
 
 -- Why the run's state does not allow this action, or null if it does.
-CREATE OR REPLACE FUNCTION durable.why_not(action text, run durable.runs) RETURNS text LANGUAGE sql IMMUTABLE RETURN CASE
-    WHEN action = 'delete' OR action = 'fork' OR (action IN ('retry', 'supply') AND run.status IN ('failed', 'cancelled')) THEN NULL
-    WHEN action = 'retry' AND run.status = 'stalled' THEN 'it is stalled, and has not failed: resume it'
-    WHEN action = 'retry' THEN 'it is ' || run.status || ', and has not failed'
-    WHEN action = 'resume' AND run.status = 'failed' THEN 'it has failed: retry it'
-    WHEN run.finished_at IS NOT NULL THEN 'it has finished as ' || run.status
-    WHEN action = 'request' AND run.status = 'stalled' THEN 'it is stalled, and could not answer: resume it first'
-    WHEN action = 'resume' AND run.token IS NOT NULL THEN 'a worker holds it'
-END;
+CREATE OR REPLACE FUNCTION durable.why_not(action text, run durable.runs) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN action = 'delete' OR action = 'fork' OR (action IN ('retry', 'supply') AND run.status IN ('failed', 'cancelled')) THEN NULL
+        WHEN action = 'retry' AND run.status = 'stalled' THEN 'it is stalled, and has not failed: resume it'
+        WHEN action = 'retry' THEN 'it is ' || run.status || ', and has not failed'
+        WHEN action = 'resume' AND run.status = 'failed' THEN 'it has failed: retry it'
+        WHEN run.finished_at IS NOT NULL THEN 'it has finished as ' || run.status
+        WHEN action = 'request' AND run.status = 'stalled' THEN 'it is stalled, and could not answer: resume it first'
+        WHEN action = 'resume' AND run.token IS NOT NULL THEN 'a worker holds it'
+    END
+$$;
 
 -- Carries out an action and records it, or raises DR003 with the reason why it cannot. Returns the id of the fork, if it makes one, and
 -- what runs again. For a fork, any `value` but null means to go ahead even though compensations have run.

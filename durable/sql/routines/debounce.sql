@@ -53,7 +53,9 @@ END $$;
 
 -- The id of the later start's run, if that start came in time to supersede the earlier.
 CREATE OR REPLACE FUNCTION durable.superseder(earlier durable.debounces, later durable.debounces) RETURNS text
-LANGUAGE sql IMMUTABLE RETURN CASE WHEN later.created_at < earlier.due_at THEN later.workflow_id END;
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN later.created_at < earlier.due_at THEN later.workflow_id END
+$$;
 
 -- Called when a held-back run is resumed, with its row locked. If a later start has superseded the run, this ends it and returns
 -- false. Otherwise the run may begin, and supersedes the starts before it.

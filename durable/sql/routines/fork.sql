@@ -2,11 +2,14 @@
 
 -- Whether a fork from `target` goes on although the run has compensated.
 CREATE OR REPLACE FUNCTION durable.follows_compensations(history durable.checkpoints[], target durable.checkpoints) RETURNS boolean
-LANGUAGE sql IMMUTABLE RETURN durable.compensation_of(target.key) IS NULL
-    AND EXISTS (SELECT FROM unnest(history) WHERE durable.compensation_of(key) IS NOT NULL AND durable.has_effect(key));
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT durable.compensation_of(target.key) IS NULL
+        AND EXISTS (SELECT FROM unnest(history) WHERE durable.compensation_of(key) IS NOT NULL AND durable.has_effect(key))
+$$;
 
-CREATE OR REPLACE FUNCTION durable.is_childs_failure(entry durable.checkpoints) RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN entry.key ~ '@result:[^/]*$' AND (entry.error IS NOT NULL OR entry.number IS NULL);
+CREATE OR REPLACE FUNCTION durable.is_childs_failure(entry durable.checkpoints) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT entry.key ~ '@result:[^/]*$' AND (entry.error IS NOT NULL OR entry.number IS NULL)
+$$;
 
 -- The keys of these starts of children, and of the signals and cancellations that may have been for those children. Nothing else that
 -- came after a start is taken to depend on it, since it gives only an id.

@@ -31,9 +31,10 @@ $$;
 -- Once an operation has been taken out, a replay may have to run it before it can reach the checkpoints that came later. Those
 -- that stay are marked, so that the replay does not take them for a sign that the code has changed. This is the number after which
 -- they are. A deadline is recorded again at once, and does not count.
-CREATE OR REPLACE FUNCTION durable.first_gap(history durable.checkpoints[], redone text[]) RETURNS bigint LANGUAGE sql IMMUTABLE
-RETURN (SELECT min(CASE WHEN build ~ ' [(](late|skipped)[)]$' THEN seen ELSE coalesce(number, seen) END)
-        FROM durable.pick(history, redone, true) WHERE key !~ '@(sleep|deadline):[^/]*$' OR error IS NOT NULL);
+CREATE OR REPLACE FUNCTION durable.first_gap(history durable.checkpoints[], redone text[]) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT (SELECT min(CASE WHEN build ~ ' [(](late|skipped)[)]$' THEN seen ELSE coalesce(number, seen) END)
+            FROM durable.pick(history, redone, true) WHERE key !~ '@(sleep|deadline):[^/]*$' OR error IS NOT NULL)
+$$;
 
 CREATE OR REPLACE FUNCTION durable.mark_kept(build text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN build ~ ' [(](late|skipped|kept)[)]$' THEN build ELSE build || ' (kept)' END;
@@ -41,13 +42,15 @@ RETURN CASE WHEN build ~ ' [(](late|skipped|kept)[)]$' THEN build ELSE build || 
 -- What an operator is shown of the operations that run again: the effects, the waits that failed, and the one that was `chosen`. A
 -- compensation runs again only if the run fails, unless it is all that is redone.
 CREATE OR REPLACE FUNCTION durable.describe_redone(of_id text, history durable.checkpoints[], redone text[], chosen text) RETURNS jsonb[]
-LANGUAGE sql IMMUTABLE RETURN ARRAY(
-    SELECT jsonb_build_object(
-        'run', of_id, 'key', key, 'had_succeeded', error IS NULL AND number IS NOT NULL OR refusal IS NOT NULL,
-        'list', CASE WHEN durable.compensation_of(key) IS NULL OR every(durable.compensation_of(key) IS NOT NULL) OVER ()
-                     THEN 'steps' ELSE 'compensations' END)
-    FROM durable.pick(history, redone, true)
-    WHERE durable.has_effect(key) OR key = chosen OR error IS NOT NULL AND key !~ '@result:[^/]*$' ORDER BY number);
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY(
+        SELECT jsonb_build_object(
+            'run', of_id, 'key', key, 'had_succeeded', error IS NULL AND number IS NOT NULL OR refusal IS NOT NULL,
+            'list', CASE WHEN durable.compensation_of(key) IS NULL OR every(durable.compensation_of(key) IS NOT NULL) OVER ()
+                         THEN 'steps' ELSE 'compensations' END)
+        FROM durable.pick(history, redone, true)
+        WHERE durable.has_effect(key) OR key = chosen OR error IS NOT NULL AND key !~ '@result:[^/]*$' ORDER BY number)
+$$;
 
 -- The same for all that these children have done, and their own children, since those are started anew.
 CREATE OR REPLACE FUNCTION durable.describe_children(starts durable.checkpoints[]) RETURNS SETOF jsonb LANGUAGE plpgsql AS $$

@@ -136,7 +136,7 @@ impl Store {
     }
 
     /// This is a statement of its own, because Citus cannot join the rows of a function with a distributed table.
-    async fn add_tags(&self, runs: &mut [Run]) -> sqlx::Result<()> {
+    pub(super) async fn add_tags(&self, runs: &mut [Run]) -> sqlx::Result<()> {
         if runs.is_empty() {
             return Ok(());
         }

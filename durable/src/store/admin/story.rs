@@ -85,11 +85,11 @@ impl Store {
         let sql = as_json!(
             "SELECT ",
             run_columns!(),
-            ", durable.now() AS read_at, stage, stall, awaits::json,
-               coalesce((SELECT tags FROM durable.workflows WHERE id = $1), '{}') AS tags
-             FROM durable.runs WHERE id = $1"
+            ", durable.now() AS read_at, stage, stall, awaits::json FROM durable.runs WHERE id = $1"
         );
-        Ok(self.read(|| self.query(sql).bind(id)).await?.pop())
+        let mut found = self.read::<RunRow>(|| self.query(sql).bind(id)).await?.pop();
+        self.add_tags(found.as_mut().map(|row| std::slice::from_mut(&mut row.run)).unwrap_or_default()).await?;
+        Ok(found)
     }
 
     pub async fn error_of(&self, run: &Run) -> sqlx::Result<Option<FailureInfo>> {
