@@ -161,9 +161,12 @@ async fn between_looks_a_run_holds_nothing_says_why_and_can_be_cancelled() {
     world.sql(&format!("SELECT durable.note_look('r', '{run_id}', 'delivered', 'b', '{tally}', '0', '0')")).await;
 
     // This is what a worker of format 1 reads: a backoff that has used up no attempt.
-    let backoff = "durable.workflows w, durable.read_history(w.id, w.run_id)
-                   WHERE id = 'r' AND kind = 'a' AND attempt = 0 AND forgiven IS NULL AND retry_in BETWEEN 3000 AND 5400";
-    assert_eq!(world.count(backoff).await, 1);
+    let run_id = world.texts("SELECT run_id::text FROM durable.workflows WHERE id = 'r'").await.remove(0);
+    let backoff = format!(
+        "durable.read_history('r', '{run_id}')
+         WHERE kind = 'a' AND attempt = 0 AND forgiven IS NULL AND retry_in BETWEEN 3000 AND 5400"
+    );
+    assert_eq!(world.count(&backoff).await, 1);
 
     run.cancel().await.unwrap();
     cancellation(&run).await;

@@ -317,9 +317,11 @@ async fn a_filter_by_tags_combines_with_the_others_in_pages_counts_and_bulk_acti
     let world = World::new().await;
     let engine = world.client().await;
     let id = |n: u32| format!("r{n:02}");
-    let starts =
-        (0..60).map(|n| start(&engine, &id(n), "").tag("half", n % 2).tag("third", n % 3).queue(format!("q{}", n % 5)));
-    engine.start_all(starts).await.unwrap();
+    let tagged = |n| start(&engine, &id(n), "").tag("half", n % 2).tag("third", n % 3).queue(format!("q{}", n % 5));
+    // Runs that start together may have the same time.
+    for numbers in [0..54, 54..60] {
+        engine.start_all(numbers.map(tagged)).await.unwrap();
+    }
     // No worker is there to delete the values that this supersedes.
     tag_in_sql(&world, "r00", json!({ "half": "moved" })).await;
     tag_in_sql(&world, "r58", json!({ "half": null })).await;
