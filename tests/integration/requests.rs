@@ -44,6 +44,8 @@ pub async fn counter(cx: &mut Ctx<'_>, start: u32) -> Result<u32, Failure> {
                 cx.tag("tried", "yes").await;
                 worked?.send(cx, total).await?;
             }
+            // A build from which the `accept` has been removed has no reply to drop either.
+            "forget" => std::mem::forget(reply),
             "wait" => {
                 total += cx.receive(GO).await?;
                 reply.send(cx, total).await?;
@@ -90,6 +92,20 @@ async fn a_repeat_gets_the_first_answer_even_after_the_run_has_continued_as_new_
     assert!(matches!(ask(&run, "end").await, Err(Error::Finished { .. })));
     assert_eq!(add(9).await.unwrap(), 5);
     assert!(matches!(run.request(ADD, 1).await, Err(Error::Finished { .. })));
+}
+
+#[tokio::test]
+async fn a_request_that_nothing_can_answer_any_more_is_refused_when_its_history_is_deleted() {
+    let world = World::plain().await;
+    let engine = world.worker::<counter>().await;
+    let run = counter::start(&engine, "r", 0).await.unwrap();
+    let (forgotten, ()) = tokio::join!(ask(&run, "forget"), async {
+        world.until_any("durable.requests WHERE status = 'accepted'").await;
+        ask(&run, "continue").await.unwrap_err();
+        world.until_any("durable.past_runs").await;
+        world.sql("SELECT durable.purge_histories('0')").await;
+    });
+    assert_has!(forgotten.unwrap_err(), "without answering");
 }
 
 #[tokio::test]

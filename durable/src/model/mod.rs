@@ -32,9 +32,9 @@ pub use error::Error;
 pub(crate) use error::explained;
 pub use failure::{Failure, FailureError, FailureKind, IntoFailure, TypedFailure};
 pub use health::Health;
-pub(crate) use message::{
-    Answer, CALLBACK, CANCEL, CHILD, CHILDREN, Message, Outgoing, REQUEST, TERMINATE, callback_message,
-};
+#[cfg(feature = "admin")]
+pub(crate) use message::CALLBACK;
+pub(crate) use message::{Answer, CANCEL, CHILD, CHILDREN, Message, Outgoing, REQUEST, TERMINATE, callback_message};
 pub use names::{Request, Signal, Topic};
 pub use retention::Retention;
 pub(crate) use run::{Claim, Fence, Release, Stall};
