@@ -78,7 +78,7 @@ async fn a_fork_keeps_a_later_waits_deadline_without_standard_strings() {
     soon(run.result()).await.unwrap();
     let fork = engine.admin().act("r", &Action::fork("plain"), &Operator::new("test")).await.unwrap().fork_id.unwrap();
     soon(reminding::handle(&engine, &fork).result()).await.unwrap();
-    assert_eq!(world.keys(&fork).await, world.keys("r").await);
+    assert_eq!(world.keys(&fork).await, [world.keys("r").await, vec!["@fork".to_owned()]].concat());
 }
 
 #[tokio::test]
