@@ -394,6 +394,8 @@ async fn a_replay_knows_that_the_run_stands_at_its_poll() {
         Ok(format!("{customs} {is_patched} {}", delivered(cx, &plan).await?))
     }
     let world = World::new().await;
+    drop(world.client().await);
+    world.go_to("00:00").await;
     let first = world.engine().register::<track>().build_id("1").launch().await.unwrap();
     track::start(&first, "r", "-".into()).await.unwrap();
     world.until_suspended("r").await;
@@ -402,8 +404,8 @@ async fn a_replay_knows_that_the_run_stands_at_its_poll() {
     let builder = || world.engine().register::<edited>().build_id("2");
     let report = ReplayCheck::new(builder()).await.unwrap().database().await.unwrap();
     assert!(report.is_safe() && report.groups().any(|group| group.skipped.contains("cleared")), "{report}");
-    let second = builder().lease(Duration::from_hours(24)).launch().await.unwrap();
-    world.set_clock("2100-01-01Z").await;
+    world.go_to("12:00").await;
+    let second = builder().launch().await.unwrap();
     assert_eq!(soon(edited::handle(&second, "r").result()).await.unwrap(), "0 false parcel");
 }
 

@@ -161,9 +161,11 @@ impl<'a> Runs<'a> {
              FROM durable.workflows WHERE {ours} ORDER BY 1"
         );
         let (a, b) = (first.id(), second.id());
+        let compensating = if matches!(second, Today) { "@compensating by today, " } else { "" };
         let expected = [
             format!(
-                "cancelled cancelled: post by {a}, screen by {a}, @receive:verdict by {b}, @undo:refund/post by {b}"
+                "cancelled cancelled: post by {a}, screen by {a}, @receive:verdict by {b}, \
+                 {compensating}@undo:refund/post by {b}"
             ),
             format!("limited 1 completed: call by {b}"),
             format!("limited 2 completed: call by {b}"),
