@@ -9,7 +9,7 @@ use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
 use super::{Engine, Handle, detach};
-use crate::model::{CANCEL, Outgoing, TERMINATE, current_workflow, id};
+use crate::model::{CANCEL, Outgoing, TERMINATE, automatic_key, current_workflow, id};
 use crate::store::{Backoff, Sent};
 use crate::worker::Wakeup;
 use crate::{Error, Signal, Workflow};
@@ -90,9 +90,8 @@ impl<W> PendingMessage<W> {
 
     async fn send(self) -> Result<(), Error> {
         let (engine, mut message) = self.check()?;
-        // Every message gets a deduplication key, so that a retry after a lost reply cannot send it twice. By the
-        // prefix, `retention.sql` knows that this key need not be kept for long.
-        message.dedupe_key.get_or_insert_with(|| format!("@auto:{}", Uuid::new_v4()));
+        // Every message gets a deduplication key, so that a retry after a lost reply cannot send it twice.
+        message.dedupe_key.get_or_insert_with(|| automatic_key(Uuid::new_v4()));
         detach(async move {
             let store = engine.store();
             finish_send(&engine, &message, store.retry_briefly(|| store.send(&message)).await?)?;

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use uuid::Uuid;
 
 use super::{Engine, Handle};
-use crate::model::{Answer, Content, id};
+use crate::model::{Answer, Content, automatic_key, id};
 use crate::round_trip::Codec;
 use crate::store::{Requested, Sent};
 use crate::worker::Wakeup;
@@ -59,7 +59,7 @@ impl<W: Workflow, Out> SendRequest<W, Out> {
         let Self { run, name, payload, answer, dedupe_key } = self;
         run.check("request")?;
         dedupe_key.iter().try_for_each(|key| id::check_key("deduplication key", key))?;
-        let (payload, key) = (payload?, dedupe_key.unwrap_or_else(|| format!("@auto:{}", Uuid::new_v4())));
+        let (payload, key) = (payload?, dedupe_key.unwrap_or_else(|| automatic_key(Uuid::new_v4())));
         let (store, id) = (run.engine.store(), run.id().to_owned());
         let request = match store.retry_briefly(|| store.send_request(&id, W::NAME, &name, &payload, &key)).await? {
             Requested::Stored(request) => request,

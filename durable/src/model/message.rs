@@ -46,6 +46,12 @@ impl Message {
     }
 }
 
+/// The deduplication key of a message whose sender has given it none. By the prefix, `retention.sql` knows that it need not be kept
+/// for long.
+pub(crate) fn automatic_key(unique: impl std::fmt::Display) -> String {
+    format!("@auto:{unique}")
+}
+
 /// The name of the message that completes the callback with this token.
 pub(crate) fn callback_message(token: &str) -> String {
     format!("{CALLBACK}{}", &blake3::hash(token.as_bytes()).to_hex()[..24])

@@ -34,7 +34,9 @@ pub use failure::{Failure, FailureError, FailureKind, IntoFailure, TypedFailure}
 pub use health::Health;
 #[cfg(feature = "admin")]
 pub(crate) use message::CALLBACK;
-pub(crate) use message::{Answer, CANCEL, CHILD, CHILDREN, Message, Outgoing, REQUEST, TERMINATE, callback_message};
+pub(crate) use message::{
+    Answer, CANCEL, CHILD, CHILDREN, Message, Outgoing, REQUEST, TERMINATE, automatic_key, callback_message,
+};
 pub use names::{Request, Signal, Topic};
 pub use retention::Retention;
 pub(crate) use run::{Claim, Fence, Release, Stall};

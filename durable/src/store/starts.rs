@@ -11,6 +11,7 @@ use super::columns::Columns;
 use super::connections::BULK_TIMEOUT;
 use super::{Schema, Statement, Store, interval};
 use crate::Error;
+use crate::model::automatic_key;
 use crate::model::placement::Placement;
 use crate::model::tags::Tags;
 
@@ -64,8 +65,9 @@ impl NewRun {
     /// try after a lost reply does not send them again. By the prefix, `retention.sql` knows that they need not be kept for long.
     fn signals_json(&self) -> Option<String> {
         let signals = self.options.signals.iter().enumerate();
-        let signals =
-            signals.map(|(n, (name, json))| serde_json::json!([name, json, format!("@auto:{}:{n}", self.run_id)]));
+        let signals = signals.map(|(n, (name, json))| {
+            serde_json::json!([name, json, automatic_key(format_args!("{}:{n}", self.run_id))])
+        });
         (!self.options.signals.is_empty()).then(|| serde_json::Value::from_iter(signals).to_string())
     }
 

@@ -4,8 +4,8 @@ use uuid::Uuid;
 
 use super::listing::{statuses, time};
 use super::{BULK_TIMEOUT, Store};
-use crate::model::Content;
 use crate::model::admin::{Action, Filter, Operator};
+use crate::model::{Content, automatic_key};
 use crate::store::NewRun;
 
 impl Store {
@@ -37,7 +37,7 @@ impl Store {
         let sql = "
             SELECT m.id FROM durable.messages m JOIN durable.runs r ON r.id = m.workflow_id AND r.origin = m.origin
             WHERE m.workflow_id = $1 AND m.name = $2 AND m.dedupe_key = $3";
-        let query = self.query(sql).bind(id).bind(name).bind(format!("@auto:{action_id}"));
+        let query = self.query(sql).bind(id).bind(name).bind(automatic_key(action_id));
         Ok(self.admin.column(BULK_TIMEOUT, query).await?.pop())
     }
 
