@@ -5,43 +5,50 @@ use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::visit::Visit;
 use syn::{
-    Attribute, FnArg, GenericArgument, Ident, ItemFn, Pat, PatType, Path, PathArguments, PathSegment, ReturnType,
-    Token, Type, TypeReference,
+    Attribute, FnArg, ForeignItemFn, GenericArgument, Ident, ItemFn, Pat, PatType, Path, PathArguments, PathSegment,
+    ReturnType, Token, Type, TypeReference, parse_quote,
 };
 
 use crate::mistakes::Mistakes;
 
+/// An annotated function.
+pub(crate) struct Parsed {
+    /// If it was written without a body, it has one that never returns.
+    pub function: ItemFn,
+    pub has_body: bool,
+}
+
 /// Parses the function, or returns the item unchanged with an error.
-pub(crate) fn parse(item: TokenStream, what: &str, mistakes: &mut Mistakes) -> Result<ItemFn, TokenStream> {
-    let mut function = match syn::parse2::<syn::Item>(item.clone()) {
-        Ok(syn::Item::Fn(function)) => function,
+pub(crate) fn parse(item: TokenStream, what: &str, mistakes: &mut Mistakes) -> Result<Parsed, TokenStream> {
+    let mut parsed = match (syn::parse2(item.clone()), syn::parse2(item.clone())) {
+        (Ok(syn::Item::Fn(function)), _) => Parsed { function, has_body: true },
+        (_, Ok(ForeignItemFn { attrs, vis, sig, .. })) => {
+            let function = parse_quote!(#(#attrs)* #[allow(unused)] #vis #sig { ::core::unreachable!() });
+            Parsed { function, has_body: false }
+        }
         // The compiler has already reported the syntax error, with a better message.
-        Err(_) => return Err(item),
-        Ok(_) => {
+        (Err(_), _) => return Err(item),
+        (Ok(_), _) => {
             let error =
                 syn::Error::new(Span::call_site(), format!("a {what} must be an `async fn`")).into_compile_error();
             return Err(quote!(#error #item));
         }
     };
-    if let Some(receiver) = function.sig.receiver() {
-        mistakes.add(
-            receiver,
-            format!(
-                "a {what} cannot be a method: make it a free function, and give steps what they share as `#[state]`"
-            ),
-        );
-        for parameter in parameters(&mut function) {
-            parameter.attrs.retain(|attribute| {
-                !["state", "attempt", "unchecked", "input"].iter().any(|m| attribute.path().is_ident(m))
-            });
-        }
-        return Err(quote!(#mistakes #function));
+    let signature = &mut parsed.function.sig;
+    if signature.asyncness.is_none() {
+        mistakes.add(signature.fn_token, format!("a {what} must be async: write `async fn`"));
+        signature.asyncness = Some(Token![async](signature.fn_token.span));
     }
-    if function.sig.asyncness.is_none() {
-        mistakes.add(function.sig.fn_token, format!("a {what} must be async: write `async fn`"));
-        function.sig.asyncness = Some(Token![async](function.sig.fn_token.span));
+    Ok(parsed)
+}
+
+/// Gives up on a function that cannot be expanded where it is. It is left as an ordinary one, after the mistakes.
+pub(crate) fn left_alone(mut function: ItemFn, mistakes: &Mistakes) -> TokenStream {
+    const MARKERS: [&str; 5] = ["state", "attempt", "context", "unchecked", "input"];
+    for parameter in parameters(&mut function) {
+        parameter.attrs.retain(|attribute| !MARKERS.iter().any(|marker| attribute.path().is_ident(marker)));
     }
-    Ok(function)
+    quote!(#mistakes #function)
 }
 
 pub(crate) fn parameters(function: &mut ItemFn) -> impl Iterator<Item = &mut PatType> {
@@ -76,7 +83,35 @@ pub(crate) fn value_type(function: &ItemFn, library: &Path, what: &str) -> syn::
         ));
     }
     let private = private(library, value.span());
-    Ok(if arguments.len() == 2 { value } else { quote_spanned!(value.span()=> <#ty as #private::Returns>::Value) })
+    let is_result_by_name = last.is_none_or(|last| last.ident.to_string().ends_with("Result"));
+    Ok(match arguments.len() {
+        2 => value,
+        _ if is_result_by_name || may_be_generic(ty, function) || has_lifetime(ty) => {
+            quote_spanned!(value.span()=> <#ty as #private::Returns>::Value)
+        }
+        // This is an alias or a mistake, and only the compiler can tell which.
+        _ => quote_spanned! {value.span()=>
+            <#ty as #private::ValueOf<{
+                #[allow(unused_imports)]
+                use #private::MaybeResult as _;
+                #private::Returned::<#ty>::IS_RESULT
+            }>>::Value
+        },
+    })
+}
+
+/// Whether a type in the function's signature may depend on a generic parameter, so that a constant or a static cannot name it. The
+/// parameters of an `impl` block cannot be seen from a method, and are taken to be named by a capital letter.
+pub(crate) fn may_be_generic(ty: &impl ToTokens, function: &ItemFn) -> bool {
+    let generics = &function.sig.generics;
+    let own = generics.type_params().map(|it| &it.ident).chain(generics.const_params().map(|it| &it.ident));
+    let mut names: Vec<String> = own.map(Ident::to_string).chain(["Self".to_owned(), "impl".to_owned()]).collect();
+    names.extend(('A'..='Z').filter(|_| function.sig.receiver().is_some()).map(String::from));
+    names.iter().any(|name| mentions(ty, name))
+}
+
+fn has_lifetime(ty: &Type) -> bool {
+    ty.to_token_stream().to_string().contains(['\'', '&'])
 }
 
 /// What is between the angle brackets, if the type is called `Result`.
@@ -104,6 +139,15 @@ impl Visit<'_> for Unstorable {
             self.0 = Some((lifetime.to_token_stream(), "it cannot borrow: return an owned type"));
         }
     }
+}
+
+pub(crate) fn first_argument(ty: &Type) -> Option<&Type> {
+    let PathArguments::AngleBracketed(arguments) = &last_segment(ty)?.arguments else { return None };
+    arguments.args.iter().find_map(|argument| if let GenericArgument::Type(ty) = argument { Some(ty) } else { None })
+}
+
+pub(crate) fn inside_option(ty: &Type) -> Option<&Type> {
+    first_argument(ty).filter(|_| last_segment(ty).is_some_and(|last| last.ident == "Option"))
 }
 
 pub(crate) fn last_segment(ty: &Type) -> Option<&PathSegment> {
@@ -149,6 +193,12 @@ pub(crate) fn reference(ty: &Type) -> Option<&TypeReference> {
 /// Whether the type, as written, mentions this name.
 pub(crate) fn mentions(ty: &impl ToTokens, name: &str) -> bool {
     ty.to_token_stream().to_string().split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
+}
+
+/// A closure from a reference to an error to the value that a failure can keep of it.
+pub(crate) fn value_of_error(library: &Path, span: Span) -> TokenStream {
+    let (error, private) = (Ident::new("error", span), private(library, span));
+    quote_spanned!(span=> |#error| #private::typed_error(#error).value())
 }
 
 pub(crate) fn take_attribute(attributes: &mut Vec<Attribute>, name: &str) -> Option<Attribute> {

@@ -5,11 +5,13 @@
 #![allow(missing_docs, reason = "rustdoc would append it to the documentation on the re-exports")]
 
 mod blocks;
+mod enclosure;
 mod function;
 mod mistakes;
 mod options;
 mod round_trip;
 mod step;
+mod typed_failure;
 mod versioned;
 mod workflow;
 
@@ -33,6 +35,11 @@ pub fn tx_step(options: TokenStream, item: TokenStream) -> TokenStream {
 #[proc_macro_derive(RoundTrip, attributes(durable, serde))]
 pub fn round_trip(item: TokenStream) -> TokenStream {
     round_trip::derive(item.into()).into()
+}
+
+#[proc_macro_derive(TypedFailure, attributes(failure))]
+pub fn typed_failure(item: TokenStream) -> TokenStream {
+    typed_failure::derive(item.into()).unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
 #[doc(hidden)]

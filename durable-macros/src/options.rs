@@ -93,6 +93,30 @@ impl<'m> Options<'m> {
         read
     }
 
+    /// The key's value, if that is an expression to be evaluated and not a literal.
+    pub fn expression(&self, key: &str) -> Option<Expr> {
+        fn is_literal(expr: &Expr) -> bool {
+            match ungrouped(expr) {
+                Expr::Unary(unary) => is_literal(&unary.expr),
+                Expr::Range(range) => range.start.iter().chain(&range.end).any(|end| is_literal(end)),
+                other => matches!(other, Expr::Lit(_)),
+            }
+        }
+        self.entry(key)?.1.filter(|value| !is_literal(value))
+    }
+
+    /// Like [`string`](Self::string), but it leaves an [`expression`](Self::expression) alone.
+    pub fn literal(&mut self, key: &str, example: &str) -> Option<LitStr> {
+        self.expression(key).is_none().then(|| self.string(key, example)).flatten()
+    }
+
+    /// Reports the key, if it is there.
+    pub fn refuse(&mut self, key: &str, why: &str) {
+        if let Some((key, _)) = self.entry(key) {
+            self.mistakes.add(&key, format!("`{key}` {why}"));
+        }
+    }
+
     /// Whether this key, which takes no value, is there.
     pub fn flag(&mut self, key: &str) -> bool {
         let Some((key, value)) = self.entry(key) else { return false };

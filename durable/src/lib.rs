@@ -50,8 +50,10 @@
 //! | do many things at once | [`Ctx::branch`], [`Ctx::fan_out`], [`StartChild`] |
 //! | undo | [`Ctx::compensate`], [`Handle::cancel`] |
 //! | report progress | [`Topic`], [`Handle::follow`] |
-//! | fail | [`Failure`] |
+//! | fail, and match on your own errors | [`Failure`], [`TypedFailure`](trait@TypedFailure) |
 //! | pass and return your own types | [`RoundTrip`](trait@RoundTrip) |
+//! | keep a value secret, or store bytes | `Secret`, behind the feature `secret`, and [`Blob`] |
+//! | carry a tenant to every step, or run code around each | [`Start::context`], [`Hooks`] |
 //! | run a worker | [`Engine`], [`Builder`] |
 //! | start a run and wait for it | [`Start`], [`Handle`], [`Engine::start_all`] |
 //! | limit how much runs at once, or how often | [`Queue`], [`RateLimit`] |
@@ -70,6 +72,7 @@
 //! | `cli` | the `durable` command |
 //! | `metrics` | counters and histograms, through `metrics` 0.25 |
 //! | `opentelemetry` | the starter's trace context on the workers, with `opentelemetry` 0.33 |
+//! | `secret` | `Secret`, a value that is encrypted wherever it is stored |
 //! | `anyhow` | a conversion from [`Failure`] to `anyhow::Error` |
 //! | `bytes`, `chrono`, `indexmap`, `jiff`, `rust_decimal`, `sqlx-json`, `time`, `url` | [`RoundTrip`](trait@RoundTrip) for their types |
 
@@ -94,7 +97,7 @@ pub mod testing;
 mod worker;
 mod workflow;
 
-pub use durable_postgres_macros::RoundTrip;
+pub use durable_postgres_macros::{RoundTrip, TypedFailure};
 pub use engine::{
     Builder, Complete, Engine, Handle, History, QueueHandle, ScheduleHandle, SendRequest, SendSignal, Start, StartAll,
     Stop, Update,
@@ -105,8 +108,14 @@ pub use macros::{step, tx_step, workflow};
 pub use model::declare::{Declaration, Missed, Overlap, Queue, Rate, RateLimit, Schedule};
 pub use model::id::WorkflowId;
 pub use model::{
-    Error, Failure, FailureError, FailureKind, Health, Request, Retention, Signal, Status, Topic, TypedFailure,
+    Error, Failure, FailureContext, FailureError, FailureKind, Health, Request, Retention, Signal, Status, StepOptions,
+    Topic, TypedFailure,
 };
-pub use round_trip::{Refusal, RoundTrip, Unchecked, Verbatim, check_round_trip};
+#[cfg(feature = "secret")]
+pub use round_trip::Secret;
+pub use round_trip::{Blob, Refusal, RoundTrip, Unchecked, Verbatim, check_round_trip};
 pub use store::migration_sql;
-pub use workflow::{Accept, Attempt, Callback, CallbackResult, Child, Ctx, Receive, Reply, StartChild, Workflow};
+pub use workflow::{
+    Accept, Attempt, Callback, CallbackResult, Child, Ctx, Hooks, Incident, IncidentCause, Receive, Reply, StartChild,
+    StepBody, Workflow,
+};

@@ -1,6 +1,7 @@
 //! The integration tests, in one binary.
 
 mod admin;
+mod adoption;
 mod bulk;
 mod callbacks;
 mod cancellation;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use durable::{Attempt, Ctx, Failure, Request, RoundTrip, Signal, step, tx_step, workflow};
+use durable::{Attempt, Ctx, Failure, FailureKind, Request, RoundTrip, Signal, step, tx_step, workflow};
 use serde::{Deserialize, Serialize};
 use sqlx::{Executor, PgConnection};
 use tokio::time::sleep;
@@ -26,7 +26,16 @@ pub const TABLES: &str = "
     CREATE INDEX ON executions (run)";
 
 /// Each promise, and the rows that break it.
-const BREACHES: [(&str, &str); 7] = [
+const BREACHES: [(&str, &str); 9] = [
+    (
+        "an at-most-once step runs in one pass only",
+        "SELECT run FROM executions WHERE step = 'alert' GROUP BY run HAVING count(DISTINCT pass) > 1",
+    ),
+    (
+        "a step goes on from its last heartbeat",
+        "SELECT a.run, a.step FROM executions a JOIN executions b ON b.run = a.run AND b.pass < a.pass AND b.step > a.step
+         WHERE a.step LIKE 'page%' AND b.step LIKE 'page%'",
+    ),
     ("money is conserved", "SELECT sum(cents) FROM accounts HAVING sum(cents) <> 1000000 * count(*)"),
     (
         "balances agree with the ledger",
@@ -195,7 +204,31 @@ async fn look_for_verdict(#[state] outside: &Outside, id: &str) -> Result<Option
     Ok(verdict.fetch_one(&outside.0).await.unwrap_or(None))
 }
 
-async fn verdict(cx: &mut Ctx<'_>, order: &Order, screening: i64) -> Result<bool, Failure> {
+#[step(at_most_once)]
+async fn alert(
+    #[state] outside: &Outside,
+    #[attempt] attempt: &Attempt,
+    #[unchecked] pass: i64,
+) -> Result<(), Failure> {
+    note(outside, attempt, "alert", pass).await;
+    sleep(Duration::from_millis(20)).await;
+    Ok(())
+}
+
+#[step(heartbeat = "10m")]
+async fn read_file(
+    #[state] outside: &Outside,
+    #[attempt] attempt: &Attempt,
+    #[unchecked] pass: i64,
+) -> Result<(), Failure> {
+    for page in attempt.last_heartbeat()?.unwrap_or(0)..4 {
+        note(outside, attempt, &format!("page {page}"), pass).await;
+        attempt.heartbeat(page + 1).await?;
+    }
+    Ok(())
+}
+
+async fn verdict(cx: &mut Ctx<'_>, order: &Order, screening: i64, pass: i64) -> Result<bool, Failure> {
     match order.channel() {
         Channel::Signal | Channel::WithStart => cx.receive(VERDICT).await,
         Channel::Request => {
@@ -206,9 +239,15 @@ async fn verdict(cx: &mut Ctx<'_>, order: &Order, screening: i64) -> Result<bool
         Channel::Callback => {
             let callback = cx.callback("verdict").await?;
             hand_out(cx, &order.id, callback.token()).await?;
-            callback.result(cx).await
+            match alert(cx, pass).await {
+                Err(failure) if failure.kind() != FailureKind::Interrupted => Err(failure),
+                _ => callback.result(cx).await,
+            }
         }
-        Channel::Poll => look_for_verdict(cx, &order.id).await,
+        Channel::Poll => {
+            read_file(cx, pass).await?;
+            look_for_verdict(cx, &order.id).await
+        }
     }
 }
 
@@ -224,7 +263,7 @@ pub async fn transfer(cx: &mut Ctx<'_>, order: Order) -> Result<(), Failure> {
     let undone = order.clone();
     cx.compensate("refund", move |mut cx| async move { post(&mut cx, &undone, "refund", None, pass).await });
     let screening = screen(cx, &order, pass).await?;
-    let is_approved = verdict(cx, &order, screening).await?;
+    let is_approved = verdict(cx, &order, screening, pass).await?;
     if is_approved {
         credit::child(cx, order.clone()).await?;
     }

@@ -3,10 +3,10 @@
 //! The call of a tx step expands to roughly this:
 //!
 //! ```text
-//! let mut step = call(cx, spec, fingerprint, limit_key);
+//! let mut step = call(cx, StepCall { spec, fingerprint, .. });
 //! while let Some(mut execution) = step.next_execution().await {
 //!     if let Some((mut tx, mut committer)) = execution.begin().await {
-//!         committer.run(debit::body(&mut tx, cents)).await;
+//!         committer.runner().run(debit::body(&mut tx, cents)).await;
 //!         committer.finish(tx).await;
 //!     }
 //! } // Dropping `execution` sends its report to the supervisor.
@@ -19,45 +19,12 @@
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Ident, LitStr, Path, Type};
+use syn::{Ident, LitStr, Path};
 
 use super::Kind;
 use super::policy::Policy;
-use crate::function::{local, private, reference};
-use crate::mistakes::Mistakes;
-
-/// The values that the engine supplies to a body.
-#[derive(Default)]
-pub(super) struct Supplies {
-    states: Vec<(Ident, Type)>,
-    attempt: bool,
-}
-
-impl Supplies {
-    /// The argument for a `#[state]` parameter of this type.
-    pub fn state(&mut self, ty: &Type, mistakes: &mut Mistakes) -> TokenStream {
-        let Some(shared) = reference(ty).filter(|reference| reference.mutability.is_none()) else {
-            mistakes.add(ty, "all steps share one `#[state]` value, so take it as `&T`");
-            return quote!(::core::unreachable!());
-        };
-        let state = local(&format!("state{}", self.states.len()));
-        self.states.push((state.clone(), (*shared.elem).clone()));
-        quote!(&*#state)
-    }
-
-    /// The argument for an `#[attempt]` parameter.
-    pub fn attempt(&mut self, span: Span) -> TokenStream {
-        self.attempt = true;
-        let attempt = Ident::new("attempt", Span::mixed_site().located_at(span));
-        quote_spanned!(span=> &#attempt)
-    }
-
-    /// The argument for the transaction parameter. It coerces to `&mut PgConnection` too.
-    pub fn transaction(span: Span) -> TokenStream {
-        let tx = Ident::new("tx", Span::mixed_site().located_at(span));
-        quote_spanned!(span=> &mut #tx)
-    }
-}
+use super::supplies::Supplies;
+use crate::function::{local, private, value_of_error};
 
 pub(super) struct Call<'a> {
     pub library: &'a Path,
@@ -68,7 +35,9 @@ pub(super) struct Call<'a> {
     pub value_type: TokenStream,
     /// An expression of type `Option<i64>`.
     pub fingerprint: TokenStream,
-    pub supplies: Supplies,
+    pub supplies: &'a Supplies,
+    /// The arguments that are kept as the library's `Owned`, from which `body` takes them.
+    pub owned: Vec<Ident>,
     /// Statements that `body` needs before it.
     pub prelude: TokenStream,
     /// The body's future, made from the arguments that `supplies` gave.
@@ -83,39 +52,60 @@ pub(super) struct Call<'a> {
 impl Call<'_> {
     /// An expression of type `Result<T, Failure>`, which awaits.
     pub fn expand(self) -> TokenStream {
-        let Self { library, name, policy, cx, value_type, fingerprint, supplies, prelude, body, place, is_generic } =
-            self;
-        let [step, execution, tx, committer, attempt] = ["step", "execution", "tx", "committer", "attempt"].map(local);
+        let Self {
+            library,
+            name,
+            policy,
+            cx,
+            value_type,
+            fingerprint,
+            supplies,
+            owned,
+            prelude,
+            body,
+            place,
+            is_generic,
+        } = self;
+        let [step, execution, tx, committer, runner] = ["step", "execution", "tx", "committer", "runner"].map(local);
+        let [about, has_retries] = ["about", "has_retries"].map(local);
         let at_body = private(library, place);
         let retry_if =
             policy.retry_if.as_ref().map_or_else(|| quote_spanned!(place=> #at_body::always), |f| quote!(#f));
         let adapter = Ident::new(if is_generic { "generic_step" } else { "step_body" }, place);
-        let body = quote_spanned!(place=> #at_body::#adapter(#body, #retry_if));
+        let (body, value_of) =
+            (supplies.check_trait_objects(library, body), value_of_error(library, Span::call_site()));
+        let body = quote_spanned!(place=> #at_body::#adapter(#body, #retry_if, #value_of));
         let body = if policy.polls() { quote_spanned!(place=> #at_body::look(#body)) } else { body };
 
-        let mut run = match policy.kind {
-            Kind::Plain => quote!(#prelude #execution.run(#body).await;),
+        let run = supplies.around(&runner, quote!(#prelude #runner.run(#body).await;));
+        let run = match policy.kind {
+            Kind::Plain => quote!(let #runner = #execution.runner(); #run),
             Kind::Tx => quote! {
                 if let ::core::option::Option::Some((mut #tx, mut #committer)) = #execution.begin().await {
-                    {
-                        #prelude
-                        #committer.run(#body).await;
-                    }
+                    { let #runner = #committer.runner(); #run }
                     #committer.finish(#tx).await;
                 };
             },
         };
-        for (state, ty) in supplies.states.iter().rev() {
-            run = quote!(if let ::core::option::Option::Some(#state) = #execution.state::<#ty>() { #run });
-        }
-        let get_attempt = supplies.attempt.then(|| quote!(let #attempt = #execution.attempt();));
-        let each_execution = if policy.repeats() { quote!(while) } else { quote!(if) };
-        let (private, spec) = (private(library, value_type.span()), policy.spec(library, name));
+        let (at_value, spec) = (private(library, value_type.span()), policy.spec(library, name));
         let (limit_key, call) = (policy.limit_key(library), Ident::new(policy.caller(), Span::call_site()));
+        let computed = policy.computed(library, &cx, &supplies.states);
+        let note_retries = (!owned.is_empty()).then(|| quote!(let #has_retries = #step.has_retries();));
         quote! {{
-            let mut #step = #private::#call::<#value_type>(#cx, #spec, #fingerprint, #limit_key);
-            #each_execution let ::core::option::Option::Some(mut #execution) = #step.next_execution().await {
-                #get_attempt
+            let #about = #library::__private::StepCall {
+                spec: #spec,
+                fingerprint: #fingerprint,
+                limit_key: #limit_key,
+                computed: #computed,
+                can_repeat: true,
+            };
+            #(
+                let mut #owned = #library::__private::owned(#owned);
+                let #about = #library::__private::StepCall { can_repeat: #about.can_repeat && #owned.can_repeat(), ..#about };
+            )*
+            let mut #step = #at_value::#call::<#value_type>(#cx, #about);
+            #note_retries
+            while let ::core::option::Option::Some(mut #execution) = #step.next_execution().await {
                 #run
             }
             #step.outcome().await

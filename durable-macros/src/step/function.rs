@@ -1,21 +1,20 @@
 //! A step that is a function.
 //!
-//! The function as written becomes `name::body`. A generated function takes over its name, and has the context as its
-//! first parameter.
+//! A generated function takes over its name, and has the context as its first parameter. The function as written becomes `name::body`
+//! or, if it is a method, `name_body`.
 
 use proc_macro2::TokenStream;
-use quote::{ToTokens, quote, quote_spanned};
-use syn::spanned::Spanned;
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
 use syn::visit_mut::{self, VisitMut};
-use syn::{
-    Attribute, GenericArgument, GenericParam, Ident, ItemFn, PatType, Path, PathArguments, ReturnType, Type,
-    parse_quote,
-};
+use syn::{Attribute, GenericArgument, GenericParam, Ident, ItemFn, LitStr, Path, ReturnType, Type, parse_quote};
 
 use super::Kind;
-use super::expand::{Call, Supplies};
+use super::expand::Call;
+use super::parameters::{Parameters, Passed, fingerprint};
 use super::policy::Policy;
-use crate::function::{self, last_segment, local, mentions, name_of, reference, take_attribute};
+use crate::enclosure::{Enclosure, enclosure};
+use crate::function::{self, Parsed, first_argument, inside_option, local, may_be_generic, mentions};
 use crate::mistakes::Mistakes;
 use crate::options::{self, Options};
 
@@ -25,10 +24,22 @@ pub(crate) fn attribute(kind: Kind, options: TokenStream, item: TokenStream) -> 
         mistakes.add(&item, "an inline step works only in the body of a `#[workflow]`: make this one a function");
         return quote!(#mistakes #item);
     }
-    let mut body = match function::parse(item, "step", &mut mistakes) {
-        Ok(function) => function,
+    let Parsed { function: mut body, has_body } = match function::parse(item, "step", &mut mistakes) {
+        Ok(parsed) => parsed,
         Err(item) => return item,
     };
+    let (enclosure, has_self) = (enclosure(), body.sig.receiver().is_some());
+    if enclosure == Some(Enclosure::Trait) || has_self && !has_body {
+        let message = "a trait's method cannot be a step: write a step that takes `#[state] client: &dyn Trait`, and calls the method";
+        mistakes.add(&body.sig.ident, message);
+        return function::left_alone(body, &mistakes);
+    } else if !has_body {
+        mistakes.add(&body.sig.ident, "a step needs a body: write one in place of the `;`");
+    } else if enclosure.is_some() && !has_self {
+        let message = "a step in an `impl` block takes `&self`, which is the engine's state of that type: add it, or move the step \
+                       out of the block";
+        mistakes.add(&body.sig.ident, message);
+    }
     let keys = [Policy::keys(kind), vec!["crate"]].concat();
     let mut options = Options::new(options::entries(options, &mut mistakes), &keys, &mut mistakes);
     let (library, policy) = (options.library(), Policy::read(kind, &mut options));
@@ -38,169 +49,109 @@ pub(crate) fn attribute(kind: Kind, options: TokenStream, item: TokenStream) -> 
     let value_type =
         if policy.polls() { polled_type(&body, &library) } else { function::value_type(&body, &library, "step") };
     let value_type = mistakes.catch(value_type).unwrap_or_else(|| stand_in(&body, &policy));
-    let (ident, cx) = (body.sig.ident.clone(), local("cx"));
-    let signature = parameters.passed.iter().map(|Passed { name, ty, .. }| quote!(#name: #ty));
-    let signature = quote!(#cx: &mut #library::Ctx<'_>, #(#signature),*);
+    let is_method = has_self || enclosure.is_some();
+    let expansion = Step { body, is_method, library, name, policy, parameters, value_type }.expand(mistakes.is_empty());
+    quote!(#mistakes #expansion)
+}
 
-    let call = match mistakes.is_empty().then(|| value_type.clone()) {
-        None => quote!(::core::unreachable!()),
-        Some(value_type) => {
-            let (generics, arguments) = (generic_arguments(&body), &parameters.arguments);
-            let place = ident.span();
-            let is_generic =
-                !generics.is_empty() || parameters.passed.iter().any(|passed| mentions(&passed.ty, "impl"));
-            let body = quote_spanned!(place=> #ident::body::<#(#generics),*>(#(#arguments),*));
-            let fingerprint = fingerprint(&library, &parameters.passed);
-            let (library, name, policy, supplies) = (&library, &name, &policy, parameters.supplies);
-            Call {
-                library,
-                name,
-                policy,
-                cx: quote!(#cx),
-                value_type,
-                fingerprint,
-                supplies,
-                prelude: TokenStream::new(),
-                body,
-                place,
-                is_generic,
-            }
-            .expand()
-        }
-    };
-    // A static cannot name the function's generic parameters.
-    let has_own_type = generic_arguments(&body).iter().all(|generic| !mentions(&value_type, &generic.to_string()));
-    let describe = match mistakes.is_empty() && has_own_type {
-        true => {
-            quote!(::core::option::Option::Some(|shapes| #library::__private::round_trip::described::<#value_type>().shape(shapes)))
-        }
-        false => quote!(::core::option::Option::None),
-    };
-    let unused = (!mistakes.is_empty()).then(|| quote!(#[allow(unused)]));
+struct Step {
+    body: ItemFn,
+    is_method: bool,
+    library: Path,
+    name: LitStr,
+    policy: Policy,
+    parameters: Parameters,
+    value_type: TokenStream,
+}
 
-    let outer_attributes = share_attributes(&mut body.attrs);
-    let (vis, generics, where_clause) =
-        (body.vis.clone(), body.sig.generics.clone(), &body.sig.generics.where_clause.clone());
-    body.sig.ident = Ident::new("body", ident.span());
-    let about = format!("The step `{}`. It holds the step's `body`.", name.value());
-    quote! {
-        #mistakes
-
-        #(#outer_attributes)*
-        #unused
-        #vis async fn #ident #generics (#signature) -> ::core::result::Result<#value_type, #library::Failure> #where_clause {
-            #[#library::__private::linkme::distributed_slice(#library::__private::STEP_NAMES)]
-            #[linkme(crate = #library::__private::linkme)]
-            static __DURABLE_STEP: #library::__private::StepFunction = #library::__private::StepFunction { name: #name, describe: #describe };
-            #call
-        }
-
-        #[doc = #about]
-        #[allow(non_camel_case_types, dead_code, missing_copy_implementations)]
-        #[derive(Debug)]
-        #vis enum #ident {}
-
-        impl #ident {
+impl Step {
+    /// If there was a mistake, `is_sound` is false and the generated function does nothing, so that it adds no error of its own.
+    fn expand(self, is_sound: bool) -> TokenStream {
+        let inside =
+            if is_sound { [self.registration(), self.call()] } else { [quote!(), quote!(::core::unreachable!())] };
+        let (cx, body_name) = (local("cx"), self.body_name());
+        let Self { mut body, is_method, library, name, parameters, value_type, .. } = self;
+        let signature = parameters.passed.iter().map(|Passed { name, ty, .. }| quote!(#name: #ty));
+        let unused = (!is_sound).then(|| quote!(#[allow(unused)]));
+        let outer_attributes = share_attributes(&mut body.attrs);
+        let ident = std::mem::replace(&mut body.sig.ident, body_name);
+        let (vis, generics, where_clause) = (&body.vis, &body.sig.generics, &body.sig.generics.where_clause);
+        let body = quote! {
             /// The step's function as it was written, with no checkpoint, retry or timeout.
             #[allow(dead_code, clippy::unused_async, clippy::missing_errors_doc, clippy::missing_panics_doc)]
             #body
-        }
-    }
-}
-
-/// A parameter that the step's caller passes.
-struct Passed {
-    name: Ident,
-    ty: Type,
-    checked: bool,
-}
-
-#[derive(Default)]
-struct Parameters {
-    passed: Vec<Passed>,
-    supplies: Supplies,
-    has_transaction: bool,
-    /// What the body is called with.
-    arguments: Vec<TokenStream>,
-}
-
-impl Parameters {
-    /// Reads the function's parameters, and removes their `#[state]`, `#[attempt]` and `#[unchecked]` attributes.
-    fn read(function: &mut ItemFn, library: &Path, policy: &Policy, mistakes: &mut Mistakes) -> Self {
-        let mut parameters = Self::default();
-        for parameter in function::parameters(function) {
-            let argument = parameters.argument(parameter, library, policy, mistakes);
-            parameters.arguments.push(argument);
-        }
-        if policy.kind == Kind::Tx && !parameters.has_transaction {
-            mistakes.add(
-                &function.sig.ident,
-                "a tx step needs a parameter for its transaction: add `tx: &mut sqlx::PgTransaction<'_>`",
-            );
-        }
-        parameters
-    }
-
-    fn argument(
-        &mut self,
-        parameter: &mut PatType,
-        library: &Path,
-        policy: &Policy,
-        mistakes: &mut Mistakes,
-    ) -> TokenStream {
-        let [state, attempt, unchecked] =
-            ["state", "attempt", "unchecked"].map(|m| take_attribute(&mut parameter.attrs, m));
-        let ty = &*parameter.ty;
-        if state.is_some() {
-            return self.supplies.state(ty, mistakes);
-        }
-        if attempt.is_some() {
-            if reference(ty).is_none_or(|reference| reference.mutability.is_some()) {
-                mistakes.add(ty, "an `#[attempt]` parameter has the type `&durable::Attempt`");
-            }
-            return self.supplies.attempt(ty.span());
-        }
-        if reference(ty).is_some_and(|reference| reference.mutability.is_some()) {
-            let is_database = ["Transaction", "PgTransaction", "PgConnection"].iter().any(|name| mentions(ty, name));
-            if mentions(ty, "Ctx") {
-                mistakes.add(ty, "a step takes no context, since it cannot call other steps: remove this parameter or, to call steps from here, the annotation");
-                return TokenStream::new();
-            } else if policy.kind == Kind::Tx && !std::mem::replace(&mut self.has_transaction, true) {
-                return Supplies::transaction(ty.span());
-            } else if policy.kind == Kind::Plain && is_database {
-                mistakes.add(ty, "only a `#[tx_step]` is given a transaction: change the annotation");
-                return TokenStream::new();
-            }
-            mistakes.add(ty, "a step cannot take `&mut`: a replay skips the step, so its changes would be lost. Return the new value");
-        }
-
-        // A name with a leading underscore says that the parameter is unused. The generated function does use it, and
-        // so gives it another name.
-        let name = name_of(&parameter.pat).filter(|name| !name.to_string().starts_with('_')).cloned();
-        let name = name.unwrap_or_else(|| local(&format!("argument{}", self.arguments.len())));
-        self.passed.push(Passed { name: name.clone(), ty: ty.clone(), checked: unchecked.is_none() });
-        if policy.repeats() && reference(ty).is_none() {
-            let private = function::private(library, ty.span());
-            quote_spanned!(ty.span()=> #private::for_each_attempt::<_>(&#name))
+        };
+        let about = format!("The step `{}`. It holds the step's `body`.", name.value());
+        let body = if is_method {
+            body
         } else {
-            name.into_token_stream()
+            quote! {
+                #[doc = #about]
+                #[allow(non_camel_case_types, dead_code, missing_copy_implementations)]
+                #[derive(Debug)]
+                #vis enum #ident {}
+
+                impl #ident { #body }
+            }
+        };
+        quote! {
+            #(#outer_attributes)*
+            #unused
+            #vis async fn #ident #generics (#cx: &mut #library::Ctx<'_>, #(#signature),*)
+                -> ::core::result::Result<#value_type, #library::Failure> #where_clause
+            {
+                #(#inside)*
+            }
+
+            #body
         }
     }
-}
 
-fn fingerprint(library: &Path, passed: &[Passed]) -> TokenStream {
-    let checked: Vec<&Ident> = passed.iter().filter(|passed| passed.checked).map(|passed| &passed.name).collect();
-    if checked.is_empty() {
-        return quote!(::core::option::Option::None);
+    fn body_name(&self) -> Ident {
+        let ident = &self.body.sig.ident;
+        if self.is_method { format_ident!("{ident}_body") } else { Ident::new("body", ident.span()) }
     }
-    let fingerprint = local("fingerprint");
-    quote! {{
-        #[allow(unused_imports)]
-        use #library::__private::Unserialisable as _;
-        let mut #fingerprint = #library::__private::round_trip::Fingerprint::new();
-        #(#library::__private::Argument(&#checked).add_to(&mut #fingerprint);)*
-        ::core::option::Option::Some(#fingerprint.finish())
-    }}
+
+    /// The static by which the library knows of the step.
+    fn registration(&self) -> TokenStream {
+        let Self { body, is_method, library, name, parameters, value_type, .. } = self;
+        let private = quote!(#library::__private);
+        let describe = match may_be_generic(value_type, body) {
+            true => quote!(::core::option::Option::None),
+            false => {
+                quote!(::core::option::Option::Some(|shapes| #private::round_trip::described::<#value_type>().shape(shapes)))
+            }
+        };
+        let is_nameable = |ty: &Type| !may_be_generic(ty, body);
+        let site = parameters.supplies.site(library, &body.sig.ident.unraw().to_string(), *is_method, is_nameable);
+        quote! {
+            #[#private::linkme::distributed_slice(#private::STEP_NAMES)]
+            #[linkme(crate = #private::linkme)]
+            static __DURABLE_STEP: #private::StepFunction = #private::StepFunction { name: #name, describe: #describe, site: #site };
+        }
+    }
+
+    fn call(&self) -> TokenStream {
+        let Self { body, is_method, library, name, policy, parameters, value_type } = self;
+        let (ident, generics, arguments) = (&body.sig.ident, generic_arguments(body), &parameters.arguments);
+        let (place, body_name) = (ident.span(), self.body_name());
+        let owner = if *is_method { quote_spanned!(place=> Self) } else { quote!(#ident) };
+        let call = Call {
+            library,
+            name,
+            policy,
+            cx: local("cx").into_token_stream(),
+            value_type: value_type.clone(),
+            fingerprint: fingerprint(library, &parameters.passed),
+            supplies: &parameters.supplies,
+            owned: parameters.owned.clone(),
+            prelude: TokenStream::new(),
+            body: quote_spanned!(place=> #owner::#body_name::<#(#generics),*>(#(#arguments),*)),
+            place,
+            is_generic: !generics.is_empty() || parameters.passed.iter().any(|passed| mentions(&passed.ty, "impl")),
+        };
+        call.expand()
+    }
 }
 
 /// The `T` of a polling step's `Result<Option<T>, E>`. The `Option` must be written out: a trait could see through an alias, but
@@ -214,15 +165,6 @@ fn polled_type(function: &ItemFn, library: &Path) -> syn::Result<TokenStream> {
                    to look again later, and `Ok(Some(value))` to end";
     let found = found.ok_or_else(|| syn::Error::new_spanned(place, message))?;
     function::value_type(function, library, "step").map(|_| found.to_token_stream())
-}
-
-fn first_argument(ty: &Type) -> Option<&Type> {
-    let PathArguments::AngleBracketed(arguments) = &last_segment(ty)?.arguments else { return None };
-    arguments.args.iter().find_map(|argument| if let GenericArgument::Type(ty) = argument { Some(ty) } else { None })
-}
-
-fn inside_option(ty: &Type) -> Option<&Type> {
-    first_argument(ty).filter(|_| last_segment(ty).is_some_and(|last| last.ident == "Option"))
 }
 
 /// The value type to use for a step whose return type has been refused. It is the type that callers most likely expect,

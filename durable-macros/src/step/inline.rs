@@ -7,10 +7,11 @@ use syn::visit_mut::{self, VisitMut};
 use syn::{Attribute, Block, Expr, Ident, Item, LitStr, Local, Macro, Pat, Path, Stmt};
 
 use super::Kind;
-use super::expand::{Call, Supplies};
+use super::expand::Call;
 use super::policy::Policy;
+use super::supplies::Supplies;
 use crate::blocks::{self, BlockVisitor};
-use crate::function::{last_segment, name_of, private};
+use crate::function::{last_segment, mentions, name_of, private};
 use crate::mistakes::Mistakes;
 use crate::options::{self, Entry, Options};
 
@@ -38,6 +39,12 @@ fn kind_of(attribute: &Attribute) -> Option<Kind> {
 
 pub(crate) fn is_step(statement: &Local) -> bool {
     statement.attrs.iter().any(|attribute| kind_of(attribute).is_some())
+}
+
+/// What stands for an inline step's function in the library's `CallSite` and `StepSite`. It is known before the step's options are read.
+pub(crate) fn site_name(statement: &Local) -> String {
+    let pattern = &statement.pat;
+    format!("let {}", name_of(pattern).map_or_else(|| pattern.to_token_stream().to_string(), Ident::to_string))
 }
 
 impl VisitMut for Expander<'_> {
@@ -93,6 +100,17 @@ impl Expander<'_> {
                 .add(&statement.pat, "this pattern gives the step no name: add `name = \"..\"` to its attribute");
             LitStr::new("unnamed", Span::call_site())
         });
+        let registration = (!supplies.states.is_empty()).then(|| {
+            let (private, site) = (
+                private(self.library, Span::call_site()),
+                supplies.site(self.library, &site_name(statement), false, |ty| !mentions(ty, "_")),
+            );
+            quote! {
+                #[#private::linkme::distributed_slice(#private::INLINE_STEPS)]
+                #[linkme(crate = #private::linkme)]
+                static __DURABLE_STEP: #private::StepSite = #site;
+            }
+        });
         let Some(init) = &mut statement.init else {
             self.mistakes.add(&statement.pat, "an inline step needs an initialiser, which is its body");
             return None;
@@ -135,7 +153,8 @@ impl Expander<'_> {
             cx: quote!(#cx.__reborrow()),
             value_type,
             fingerprint: quote!(::core::option::Option::None),
-            supplies,
+            supplies: &supplies,
+            owned: Vec::new(),
             prelude,
             body: quote_spanned!(place=> #initialiser(#given)),
             place,
@@ -148,6 +167,7 @@ impl Expander<'_> {
             ({
                 #[allow(unused_imports)]
                 use #imported as _;
+                #registration
                 #call
             })?
         });
@@ -167,16 +187,18 @@ impl Expander<'_> {
         Some(Ident::new("tx", attribute.span()))
     }
 
-    /// The `let`s for the `#[state]` and `#[attempt]` parameters in the attribute.
+    /// The `let`s for the `#[state]`, `#[context]` and `#[attempt]` parameters in the attribute.
     fn take_bindings(&mut self, entries: &mut Vec<Entry>) -> (Supplies, TokenStream) {
         let (mut supplies, mut bindings) = (Supplies::default(), TokenStream::new());
         for entry in entries.extract_if(.., |entry| matches!(entry, Entry::Binding { .. })) {
             let Entry::Binding { marker, name, ty } = entry else { continue };
             let value = match &ty {
-                Some(ty) if marker.path().is_ident("state") => supplies.state(ty, self.mistakes),
+                Some(ty) if marker.path().is_ident("state") => supplies.state(Some(&name), ty, self.mistakes),
+                Some(ty) if marker.path().is_ident("context") => supplies.context(ty, self.mistakes),
                 _ if marker.path().is_ident("attempt") => supplies.attempt(name.span()),
                 _ => {
-                    self.mistakes.add(marker, "expected `#[state] name: &Type` or `#[attempt] name`");
+                    self.mistakes
+                        .add(marker, "expected `#[state] name: &Type`, `#[context] name: &Type` or `#[attempt] name`");
                     quote!(::core::unreachable!())
                 }
             };

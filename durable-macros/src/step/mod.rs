@@ -3,7 +3,9 @@
 mod expand;
 mod function;
 pub(crate) mod inline;
+mod parameters;
 mod policy;
+mod supplies;
 
 pub(crate) use function::attribute;
 

@@ -1,5 +1,7 @@
 //! A workflow's parameters after the context, which are stored as one JSON object.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
@@ -14,6 +16,8 @@ pub(super) struct Input(Vec<Parameter>);
 struct Parameter {
     /// Its name in `start`, and as a field.
     name: Ident,
+    /// Its name in the function.
+    written: String,
     key: LitStr,
     ty: Type,
     default: Option<TokenStream>,
@@ -22,10 +26,17 @@ struct Parameter {
 }
 
 impl Input {
-    /// Reads the parameters, and removes their `#[input]` attributes.
-    pub fn read<'a>(parameters: impl Iterator<Item = &'a mut PatType>, mistakes: &mut Mistakes) -> Self {
+    /// Reads the parameters, and removes their `#[input]` attributes, which they must not have if the input `is_declared` elsewhere.
+    pub fn read<'a>(
+        parameters: impl Iterator<Item = &'a mut PatType>,
+        is_declared: bool,
+        mistakes: &mut Mistakes,
+    ) -> Self {
         let mut read: Vec<Parameter> = Vec::new();
         for (place, parameter) in parameters.enumerate() {
+            if is_declared && let Some(attribute) = take_attribute(&mut parameter.attrs, "input") {
+                mistakes.add(attribute, "`#[input]` belongs on the declaration, which says how the input is stored");
+            }
             let mut parameter = Parameter::read(place, parameter, mistakes);
             if read.iter().any(|earlier| earlier.key.value() == parameter.key.value()) {
                 mistakes.add(&parameter.key, "another parameter is stored under this key");
@@ -42,6 +53,16 @@ impl Input {
 
     pub fn fields(&self) -> Vec<&Ident> {
         self.stored().map(|parameter| &parameter.name).collect()
+    }
+
+    pub fn types(&self) -> Vec<&Type> {
+        self.stored().map(|parameter| &parameter.ty).collect()
+    }
+
+    /// A hash of the parameters' names in their order, by which an implementation is checked against its declaration.
+    pub fn hash_of_names(&self) -> u64 {
+        let names: Vec<&str> = self.stored().map(|parameter| parameter.written.trim_start_matches('_')).collect();
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(names)
     }
 
     pub fn parameters(&self) -> TokenStream {
@@ -91,7 +112,7 @@ impl Input {
             });
             fields.extend(quote!(#[serde(rename = #key, #default)] #name: #generic,));
         }
-        let types: Vec<&Type> = self.stored().map(|parameter| &parameter.ty).collect();
+        let types = self.types();
         let (serde_path, serde_bounds) = (serde.to_string(), bounds.to_string());
         quote! {
             #items
@@ -131,7 +152,7 @@ impl Parameter {
 
         let (ty, written) = (&*parameter.ty, name_of(&parameter.pat));
         let key = renamed.or_else(|| written.map(|name| LitStr::new(&name.unraw().to_string(), name.span())));
-        let for_steps = ["state", "attempt"].map(|marker| take_attribute(&mut parameter.attrs, marker));
+        let for_steps = ["state", "attempt", "context"].map(|marker| take_attribute(&mut parameter.attrs, marker));
         let problem = if let Some(marker) = for_steps.into_iter().flatten().next() {
             Some((
                 marker.into_token_stream(),
@@ -151,6 +172,6 @@ impl Parameter {
         let name = written.filter(|name| !name.to_string().starts_with('_')).cloned();
         let name = name.unwrap_or_else(|| local(&format!("__input{place}")));
         let key = key.unwrap_or_else(|| LitStr::new(&name.to_string(), name.span()));
-        Self { name, key, ty: ty.clone(), default, refused }
+        Self { name, written: written.map(Ident::to_string).unwrap_or_default(), key, ty: ty.clone(), default, refused }
     }
 }

@@ -3,53 +3,71 @@
 //! The function stays as it is, except that its inline steps are expanded. An enum of the same name implements
 //! `Workflow`, and has `start` and the other associated functions.
 
+mod calls;
+mod concurrency;
 mod determinism;
+mod expand;
 mod input;
 
 use proc_macro2::TokenStream;
-use quote::{ToTokens, quote, quote_spanned};
+use quote::{ToTokens, quote};
 use syn::spanned::Spanned;
-use syn::{Expr, Ident, ItemFn, LitStr, Path};
+use syn::{Expr, Ident, ItemFn, LitStr};
 
-use crate::function::{self, local, mentions, name_of, private, reference};
+use crate::enclosure::enclosure;
+use crate::function::{self, Parsed, mentions, name_of, reference};
 use crate::mistakes::Mistakes;
 use crate::options::{self, Options};
 use crate::step::inline;
+use expand::{Role, Workflow};
 use input::Input;
+
+const KEYS: [&str; 7] = ["name", "retired", "strict", "keep_history", "declare", "implements", "crate"];
 
 pub(crate) fn attribute(options: TokenStream, item: TokenStream) -> TokenStream {
     let mut mistakes = Mistakes::default();
-    let mut function = match function::parse(item, "workflow", &mut mistakes) {
-        Ok(function) => function,
+    let Parsed { mut function, has_body } = match function::parse(item, "workflow", &mut mistakes) {
+        Ok(parsed) => parsed,
         Err(item) => return item,
     };
-    let mut options = Options::new(
-        options::entries(options, &mut mistakes),
-        &["name", "retired", "strict", "keep_history", "crate"],
-        &mut mistakes,
-    );
-    let (library, retired, mut step_names) = (options.library(), retired(&mut options), Vec::new());
+    if function.sig.receiver().is_some() || enclosure().is_some() {
+        let message = "a workflow cannot be in an `impl` block or a trait: make it a free function, and give steps what they share \
+                       as `#[state]`";
+        mistakes.add(&function.sig.ident, message);
+        return function::left_alone(function, &mistakes);
+    }
+    let mut options = Options::new(options::entries(options, &mut mistakes), &KEYS, &mut mistakes);
+    let (library, retired, role) = (options.library(), retired(&mut options), role(&mut options, &function, has_body));
     let (is_strict, keeps_history) = (options.flag("strict"), options.flag("keep_history"));
     let Some(name) = options.name(Some(&function.sig.ident)) else { return mistakes.into_token_stream() };
 
     let cx = context(&mut function, &mut mistakes);
-    let input = Input::read(function::parameters(&mut function).skip(usize::from(cx.is_some())), &mut mistakes);
+    let parameters = function::parameters(&mut function).skip(usize::from(cx.is_some()));
+    let input = Input::read(parameters, matches!(role, Role::Implementation(_)), &mut mistakes);
     let value_type =
         mistakes.catch(function::value_type(&function, &library, "workflow")).unwrap_or_else(|| quote!(()));
+    let (mut calls, mut step_names, mut shared) = (quote!(&[]), Vec::new(), Vec::new());
     if let Some(cx) = &cx {
         determinism::check(&mut function.block, cx, &mut mistakes);
-        step_names.extend(inline::expand(&mut function.block, cx, &library, &mut mistakes));
+        calls = calls::call_sites(&function.block, cx, &library);
+        shared = concurrency::shared_contexts(&function.block, cx);
+        step_names = inline::expand(&mut function.block, cx, &library, &mut mistakes);
     }
     if let Some(generic) = function.sig.generics.params.iter().find(|p| !matches!(p, syn::GenericParam::Lifetime(_))) {
         mistakes.add(generic, "a workflow cannot be generic: its name must stand for one input type");
         return quote!(#mistakes #function);
     }
 
+    let kept = (!matches!(role, Role::Declaration)).then(|| quote!(#[allow(clippy::unused_async)] #function));
+    let kept = kept.map(|function| concurrency::rename(function, &shared));
+    let (function, library) = (&function, &library);
     let workflow = Workflow {
-        function: &function,
-        library: &library,
+        function,
+        library,
+        role,
         name,
         step_names,
+        calls,
         retired,
         is_strict,
         keeps_history,
@@ -57,7 +75,33 @@ pub(crate) fn attribute(options: TokenStream, item: TokenStream) -> TokenStream 
         value_type,
     };
     let expansion = workflow.expand(mistakes.is_empty());
-    quote!(#mistakes #[allow(clippy::unused_async)] #function #expansion)
+    quote!(#mistakes #kept #expansion)
+}
+
+/// Reads `declare` and `implements`, and refuses what belongs to the workflow's other part.
+fn role(options: &mut Options<'_>, function: &ItemFn, has_body: bool) -> Role {
+    let path = |value: &Expr| if let Expr::Path(path) = value { Some(path.path.clone()) } else { None };
+    let (is_declaration, declared) = (options.flag("declare"), options.value("implements", "api::checkout", path));
+    if is_declaration {
+        for key in ["implements", "retired", "strict", "keep_history"] {
+            options.refuse(key, "belongs on the function that implements this declaration");
+        }
+        if has_body {
+            options.refuse(
+                "declare",
+                "is for a function without a body: end the signature with `;`, or remove the option",
+            );
+        }
+        return Role::Declaration;
+    }
+    if !has_body {
+        let message =
+            "a workflow needs a body: write one or, if it is implemented elsewhere, use `#[workflow(declare)]`";
+        options.mistakes.add(&function.sig.ident, message);
+    }
+    let Some(declared) = declared else { return Role::Whole };
+    options.refuse("name", "belongs on the declaration");
+    Role::Implementation(declared)
 }
 
 fn retired(options: &mut Options<'_>) -> Vec<LitStr> {
@@ -86,114 +130,4 @@ fn context(function: &mut ItemFn, mistakes: &mut Mistakes) -> Option<Ident> {
         }
     }
     Some(name_of(&first.pat).cloned().unwrap_or_else(|| Ident::new("cx", first.pat.span())))
-}
-
-struct Workflow<'a> {
-    function: &'a ItemFn,
-    library: &'a Path,
-    name: LitStr,
-    step_names: Vec<LitStr>,
-    retired: Vec<LitStr>,
-    is_strict: bool,
-    keeps_history: bool,
-    input: Input,
-    value_type: TokenStream,
-}
-
-impl Workflow<'_> {
-    /// If there was a mistake, `is_sound` is false and the expansion does not call the function, so that the call adds
-    /// no error of its own.
-    fn expand(&self, is_sound: bool) -> TokenStream {
-        let Self { function, library, name, step_names, retired, is_strict, keeps_history, input, value_type } = self;
-        let (vis, ident) = (&function.vis, &function.sig.ident);
-        let [cx, engine, id, value, schedule] = ["cx", "engine", "id", "input", "schedule_name"].map(local);
-        let (declaration, parameters, construction) = (input.declare(library), input.parameters(), input.construct());
-        let (fields, at_output) = (input.fields(), private(library, function.sig.output.span()));
-        let call = if is_sound {
-            let call = quote_spanned!(ident.span()=> #ident(#cx, #(#value.0.#fields),*).await);
-            quote_spanned!(function.sig.output.span()=> #at_output::into_failure(#call))
-        } else {
-            quote!(::core::unreachable!())
-        };
-        let run = quote_spanned! {ident.span()=>
-            async fn run(
-                #cx: &mut #library::Ctx<'_>,
-                #value: Self::Input,
-            ) -> ::core::result::Result<Self::Output, #library::Failure> {
-                #call
-            }
-        };
-        let (shapes, round_trip) = (local("shapes"), quote!(#library::__private::round_trip));
-        let input_shape = input.describe(library, &shapes);
-        let target = quote!(#engine: &#library::Engine, #id: impl ::core::convert::Into<#library::WorkflowId>);
-        let about = format!("The workflow `{}`: what to register, and what starts and finds its runs.", name.value());
-        quote! {
-            #[doc = #about]
-            #[allow(non_camel_case_types, missing_copy_implementations)]
-            #[derive(Debug)]
-            #vis enum #ident {}
-
-            const _: () = {
-                #declaration
-
-                #[allow(deprecated, unused_qualifications, unused_variables)]
-                impl #library::Workflow for #ident {
-                    const NAME: &'static str = #name;
-                    type Output = #value_type;
-                    type Input = __DurableInput;
-                    const INPUT: #library::__private::Codec<Self::Input> = __DURABLE_INPUT;
-                    const OUTPUT: #library::__private::Codec<Self::Output> = #at_output::codec::<#value_type>();
-                    const INLINE_STEPS: &'static [&'static str] = &[#(#step_names),*];
-                    const RETIRED: &'static [&'static str] = &[#(#retired),*];
-                    const IS_STRICT: bool = #is_strict;
-                    const KEEPS_HISTORY: bool = #keeps_history;
-                    #run
-
-                    fn describe(#shapes: &mut #round_trip::Shapes) -> [#round_trip::StoredShape; 2] {
-                        [#input_shape, #round_trip::described::<Self::Output>().shape(#shapes)]
-                    }
-                }
-
-                #[allow(dead_code, clippy::too_many_arguments)]
-                impl #ident {
-                    /// Starts a run with this id when awaited, or as part of a transaction with `in_tx`.
-                    /// The same id and input give the run that exists.
-                    #vis fn start(#target, #parameters) -> #library::Start<Self> {
-                        #library::__private::start(#engine, #id.into(), #construction)
-                    }
-
-                    /// Continues the run with this id now: on this engine, if nobody holds the run and a slot is
-                    /// free. A stalled run is tried again, and a held or finished one is left as it is.
-                    ///
-                    /// # Errors
-                    ///
-                    /// If this workflow has no such run, or the database fails.
-                    #vis async fn resume(#target) -> ::core::result::Result<#library::Handle<Self>, #library::Error> {
-                        #library::__private::resume(#engine, #id.into()).await
-                    }
-
-                    /// A schedule of this name for runs with this input. Give it a timing, and declare it.
-                    #vis fn schedule(#schedule: impl ::core::convert::Into<::std::string::String>, #parameters) -> #library::Schedule {
-                        #library::__private::schedule::<Self>(#schedule.into(), #construction)
-                    }
-
-                    /// Starts a run as a child of the calling workflow when awaited, and gives its result.
-                    #vis fn child<'a, 'run>(#cx: &'a mut #library::Ctx<'run>, #parameters) -> #library::StartChild<'a, 'run, Self> {
-                        #library::__private::child(#cx, #construction)
-                    }
-
-                    /// Starts the calling run over with this input and no history, keeping its id and its unread
-                    /// signals. It never returns: write `return name::continue_as_new(cx, ..).await`.
-                    #vis async fn continue_as_new<Never>(#cx: &mut #library::Ctx<'_>, #parameters) -> Never {
-                        #library::__private::continue_as_new::<Self, Never>(#cx, #construction).await
-                    }
-
-                    /// A handle on the run with this id. The database is not asked whether there is one.
-                    #vis fn handle(#target) -> #library::Handle<Self> {
-                        #library::__private::handle(#engine, #id.into())
-                    }
-                }
-            };
-        }
-    }
 }

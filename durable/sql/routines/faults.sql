@@ -46,15 +46,37 @@ BEGIN
     RETURN true;
 END $$;
 
+-- Records that an at-most-once step is about to begin, by saving the failure that it has if nothing more is heard of it. `mark` is
+-- negative, and stands in place of a token. Returns false if the token is stale.
+CREATE OR REPLACE FUNCTION durable.note_beginning(
+    held_id text, held_token bigint, held_run_id uuid, own_key text, mark bigint, failure text, new_fingerprint bigint, new_build text
+) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '50ms' AS $$
+BEGIN
+    PERFORM durable.begin_write(NULL);
+    IF durable.hold(held_id, held_token) IS NULL THEN
+        RETURN false;
+    END IF;
+    -- If this is sent again after a lost reply, the update makes its commit wait for a standby, as the first may not have.
+    INSERT INTO durable.unrecorded (workflow_id, run_id, key, token, first_byte, is_last, kind, part, fingerprint, build)
+    VALUES (held_id, held_run_id, own_key, mark, 0, true, 'error', failure, new_fingerprint, new_build)
+    ON CONFLICT (workflow_id, run_id, key, token, first_byte) DO UPDATE SET is_last = true;
+    RETURN true;
+END $$;
+
 -- Stalls a run until an operator resumes it. The run has started and is unfinished, and the caller has locked it.
 -- `is_cut_short` says that a step may have had its effect without getting a checkpoint.
 CREATE OR REPLACE FUNCTION durable.stall_run(wanted text, reason text, is_cut_short boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    workflow text;
 BEGIN
     UPDATE durable.runs
     SET status = 'stalled', stall = reason, due_at = NULL, worker = NULL, token = NULL, refused_by = NULL,
         offered_as = NULL, on_trial = false, cut_short = cut_short OR is_cut_short
-    WHERE id = wanted;
-    PERFORM durable.note_key_changes(ARRAY[wanted]);
+    WHERE id = wanted RETURNING name INTO workflow;
+    PERFORM durable.note_stall(wanted, workflow), durable.note_key_changes(ARRAY[wanted]);
 END $$;
 
 -- Ends a pass, and stalls its run until an operator resumes it. It shares little with release_runs, which may be

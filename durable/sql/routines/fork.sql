@@ -81,7 +81,10 @@ BEGIN
         END IF;
         SELECT from_key, coalesce(max(number), 0) INTO target.key, target.seen FROM unnest(history);
         PERFORM FROM durable.failed_attempts WHERE workflow_id = run.id AND run_id = run.run_id AND key = from_key LIMIT 1;
-        PERFORM durable.refuse(format('it has no step with the key %s', to_json(from_key))) WHERE NOT FOUND;
+        IF NOT FOUND THEN
+            PERFORM FROM durable.unrecorded WHERE workflow_id = run.id AND run_id = run.run_id AND key = from_key LIMIT 1;
+            PERFORM durable.refuse(format('it has no step with the key %s', to_json(from_key))) WHERE NOT FOUND;
+        END IF;
     END IF;
     IF target.number IS NULL THEN
         PERFORM FROM durable.results WHERE workflow_id = run.id AND run_id = run.run_id AND error->>'kind' IS DISTINCT FROM 'terminated';
@@ -131,6 +134,15 @@ BEGIN
         VALUES (fork.id, fork.origin, published.topic, published.place, published.value, published.run_id, published.key, published.attempt,
                 published.execution, published.sequence, published.restarts, published.published_at);
     END LOOP;
+END $$;
+
+-- Gives a fork the beginnings of the at-most-once steps that have no outcome, apart from the chosen one, so that it does not run them again.
+CREATE OR REPLACE FUNCTION durable.copy_beginnings(run durable.runs, fork durable.runs, history durable.checkpoints[], from_key text)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO durable.unrecorded (workflow_id, run_id, key, token, first_byte, is_last, kind, part, build)
+    SELECT fork.id, fork.run_id, key, token, first_byte, is_last, kind, part, durable.mark_kept(build) FROM durable.unrecorded
+    WHERE workflow_id = run.id AND run_id = run.run_id AND token < 0 AND key <> from_key AND key NOT IN (SELECT h.key FROM unnest(history) h);
 END $$;
 
 -- Gives a fork the signals that are unread or that this history received, except the one that the step `from_key` itself received. It
@@ -191,7 +203,7 @@ BEGIN
             'chosen', from_key,
             'through', (SELECT coalesce(max(number), 0) FROM durable.pick(history, redone, false)),
             'renewed', ARRAY(SELECT key FROM durable.pick(history, redone, true) WHERE durable.has_effect(key)
-                             AND (key = from_key OR coalesce(error->>'kind', '') NOT IN ('timeout', 'panic', 'cancelled'))),
+                             AND (key = from_key OR coalesce(error->>'kind', '') NOT IN ('timeout', 'panic', 'interrupted', 'cancelled'))),
             'compensated', ARRAY(SELECT DISTINCT split_part(key, '@undo:', 1) FROM unnest(history) WHERE key ~ '@undo:' AND durable.has_effect(key)),
             'was_cut_short', run.cut_short OR run.token IS NOT NULL OR failure->>'kind' IS NOT DISTINCT FROM 'terminated'
         )) || coalesce(earlier, '[]');
@@ -240,6 +252,7 @@ BEGIN
     -- A claim looks for held children only if the run has started.
     UPDATE durable.runs SET holds_children = true, started_at = created_at WHERE id = fork_id AND children.holds;
     PERFORM durable.copy_history(run, fork, history, redone);
+    PERFORM durable.copy_beginnings(run, fork, history, from_key);
     PERFORM durable.copy_messages(run, fork, history, redone, from_key, children.outdated);
     PERFORM durable.copy_tags(run, fork);
     PERFORM durable.note_original(run, fork, history, redone, from_key);
@@ -264,9 +277,8 @@ BEGIN
         'its parent %s would not get the result of a fork: fork the parent from %s, or terminate this run first',
         to_json(run.parent_id), to_json(substr(run.id, 38))))
     WHERE FOUND AND run.tie <> 'detached';
-    SELECT key INTO saved FROM durable.unrecorded u WHERE workflow_id = run.id AND run_id = run.run_id AND is_last LIMIT 1;
-    IF FOUND THEN
+    FOR saved IN SELECT key FROM durable.unrecorded u WHERE workflow_id = run.id AND run_id = run.run_id AND is_last AND token > 0 LOOP
         PERFORM FROM durable.checkpoints WHERE workflow_id = run.id AND run_id = run.run_id AND key = saved;
         PERFORM durable.refuse(format('the outcome of %s is saved and not recorded yet: resume the run first', to_json(saved))) WHERE NOT FOUND;
-    END IF;
+    END LOOP;
 END $$;

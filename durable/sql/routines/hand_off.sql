@@ -34,6 +34,7 @@ BEGIN
                CASE WHEN cardinality(a) > 0 THEN r.created_at END, a[1]
         FROM durable.addressees(r.name, r.queue, r.refused_by) AS a)
     WHERE id = ANY (ids);
+    PERFORM durable.note_stall(id, name) FROM durable.runs WHERE id = ANY (ids) AND due_at + '0' IS NULL;
     PERFORM durable.note_key_changes(ids);
 END $$;
 

@@ -23,7 +23,7 @@ BEGIN
     INSERT INTO durable.failed_attempts AS a (workflow_id, run_id, key, attempt, error, build, started_at, failed_at, retry_at)
     VALUES (of_id, of_run_id, own_key, 0, tally, new_build, moment - took, moment, moment + delay)
     ON CONFLICT (workflow_id, run_id, key, attempt) DO UPDATE
-    SET error = excluded.error, build = excluded.build, failed_at = excluded.failed_at, retry_at = excluded.retry_at
+    SET error = a.error || excluded.error, build = excluded.build, failed_at = excluded.failed_at, retry_at = excluded.retry_at
     WHERE a.error->'looks' < excluded.error->'looks';
     IF NOT FOUND THEN
         RETURN; -- the same write, sent again after its reply was lost

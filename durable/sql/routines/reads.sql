@@ -17,7 +17,17 @@ CREATE OR REPLACE FUNCTION durable.read_history(of_id text, of_run_id uuid) RETU
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 #variable_conflict use_column
+DECLARE
+    saved record;
 BEGIN
+    -- Workers of format 1 know nothing of saved outcomes, and would run such a step again. So they are given a refusal, with the attempt -1.
+    FOR saved IN SELECT DISTINCT ON (key) key, build FROM durable.unrecorded WHERE workflow_id = of_id AND run_id = of_run_id AND is_last LOOP
+        PERFORM FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = of_run_id AND key = saved.key;
+        CONTINUE WHEN FOUND;
+        RETURN QUERY SELECT 'c'::"char", saved.key::text COLLATE "default", NULL::bigint, NULL, NULL,
+            format('step %s has begun on a newer release, and must not run again: resume the run on that release', to_json(saved.key)),
+            NULL::bigint, NULL::bigint, saved.build, -1, NULL::integer, NULL::float8;
+    END LOOP;
     RETURN QUERY
     SELECT 'c'::"char", key, number, output::text, error::text, refusal, fingerprint, message, build,
            NULL::integer, NULL::integer, NULL::float8
@@ -37,7 +47,8 @@ END $$;
 
 -- The same in pages of about 2,000 rows or a megabyte, for a pass. Its run is held, so the history does not change between
 -- pages. A page begins after the row with this kind and key, and the first after the kind 'c' and an empty key. The last
--- page ends with the row 'i', which has no input if the run has none. In a row 'a', `number` is how many looks have found nothing.
+-- page ends with the row 'i', which has no input if the run has none. In a row 'a', `number` is how many looks have found nothing,
+-- and `message` is set if the step has sent a heartbeat.
 CREATE OR REPLACE FUNCTION durable.read_history_page(of_id text, of_run_id uuid, after_kind "char", after_key text) RETURNS TABLE (
     kind "char", key text, number bigint, output text, error text, refusal text, fingerprint bigint, message bigint,
     build text, attempt integer, forgiven integer, retry_in float8
@@ -81,7 +92,7 @@ BEGIN
         SELECT a.attempt INTO forgiven FROM durable.failed_attempts a
         WHERE workflow_id = of_id AND run_id = of_run_id AND a.key = read_history_page.key AND was_last
         ORDER BY a.attempt + 0 DESC LIMIT 1;
-        SELECT (a.error->>'looks')::bigint, a.retry_at INTO number, look_due FROM durable.failed_attempts a
+        SELECT (a.error->>'looks')::bigint, (a.error->>'digest')::bigint, a.retry_at INTO number, message, look_due FROM durable.failed_attempts a
         WHERE workflow_id = of_id AND run_id = of_run_id AND a.key = read_history_page.key AND a.attempt = 0;
         retry_in := extract(epoch FROM greatest(due, look_due) - durable.now());
         RETURN NEXT;

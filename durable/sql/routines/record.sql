@@ -142,7 +142,8 @@ BEGIN
     INSERT INTO durable.inputs (workflow_id, run_id, input) SELECT id, run_id, input::jsonb FROM wanted;
 END $$;
 
--- Records failed attempts at steps, each with the time of the next attempt. The attempt 0 is a look (see polling.sql).
+-- Records failed attempts at steps, each with the time of the next attempt. The attempt 0 is a look or a heartbeat (see polling.sql
+-- and heartbeats.sql).
 CREATE OR REPLACE FUNCTION durable.write_attempts(
     ids text[], run_ids uuid[], tokens bigint[], builds text[], keys text[], attempts integer[], took interval[],
     errors text[], delays interval[]
@@ -159,7 +160,8 @@ BEGIN
     WHERE token = ANY (held) AND attempt > 0
     ON CONFLICT DO NOTHING; -- the same write, sent again after its reply was lost
     IF 0 = ANY (attempts) THEN
-        PERFORM durable.note_look(id, run_id, key, build, error::jsonb, duration, delay)
+        PERFORM CASE WHEN error::jsonb ? 'cursor' THEN durable.note_heartbeat(id, run_id, key, build, error::jsonb, duration)
+                     ELSE durable.note_look(id, run_id, key, build, error::jsonb, duration, delay) END
         FROM unnest(ids, run_ids, tokens, builds, keys, attempts, took, errors, delays)
             AS w (id, run_id, token, build, key, attempt, duration, error, delay)
         WHERE token = ANY (held) AND attempt = 0;
@@ -245,6 +247,9 @@ BEGIN
     IF cardinality(array_remove(misfit_builds, NULL)) > 0 THEN
         PERFORM durable.offer_runs(ARRAY(
             SELECT id FROM unnest(ids, tokens, misfit_builds) AS w (id, token, build) WHERE token = ANY (held) AND build IS NOT NULL));
+    END IF;
+    IF 'stalled' = ANY (statuses) THEN
+        PERFORM durable.note_stall(id, name) FROM durable.runs WHERE id = ANY (held_ids) AND status || '' = 'stalled';
     END IF;
     IF keyed IS NOT NULL THEN
         PERFORM durable.note_key_changes(keyed);

@@ -170,6 +170,7 @@ BEGIN
     DELETE FROM durable.callbacks WHERE workflow_id = ANY (small);
     DELETE FROM durable.tag_values WHERE workflow_id = ANY (ids);
     DELETE FROM durable.faults WHERE workflow_id = ANY (ids);
+    DELETE FROM durable.stall_notices WHERE workflow_id = ANY (ids);
     DELETE FROM durable.deferred WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM durable.deferred WHERE workflow_id = ANY (ids) AND kind = 'deadline' FOR UPDATE SKIP LOCKED));
     DELETE FROM durable.unrecorded WHERE workflow_id = ANY (ids);

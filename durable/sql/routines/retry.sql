@@ -11,6 +11,10 @@ BEGIN
             FROM durable.workers w WHERE durable.serves(w, run.name, run.queue));
 END $$;
 
+-- Whether a run's failure is this failure of a step, perhaps with context added.
+CREATE OR REPLACE FUNCTION durable.comes_from(failure jsonb, of_step jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN failure->>'message' = of_step->>'message' OR failure->'causes' ? (of_step->>'message');
+
 -- The keys of the checkpoints that a retry of this finished run takes back, or else why it cannot help, and what can. With `for_fork`
 -- a cancellation is taken back too. `is_undone` says that the run's compensations have undone all its work.
 CREATE OR REPLACE FUNCTION durable.plan_retry(
@@ -51,8 +55,8 @@ BEGIN
         -- The failure that ended the run may be one that it has acted on.
         SELECT min(key) FILTER (WHERE place = 1) INTO handled FROM (
             SELECT key, row_number() OVER (ORDER BY number) AS place FROM durable.pick(history, unmended, false)
-            WHERE error->>'message' = failure->>'message') AS same
-        WHERE failure->>'kind' = 'cancelled' OR NOT EXISTS (SELECT FROM durable.pick(history, redone, true) WHERE error->>'message' = failure->>'message');
+            WHERE durable.comes_from(failure, error)) AS same
+        WHERE failure->>'kind' = 'cancelled' OR NOT EXISTS (SELECT FROM durable.pick(history, redone, true) WHERE durable.comes_from(failure, error));
         IF handled IS NULL AND cardinality(redone) = 0 AND run.status = 'failed' AND NOT durable.may_have_new_code(run, history) THEN
             SELECT key INTO handled FROM durable.pick(history, unmended, false) WHERE error IS NOT NULL ORDER BY number LIMIT 1;
             refusal := 'no step of it failed, and the same code would fail in the same way: deploy a fix and retry it then' || coalesce(

@@ -39,6 +39,7 @@ BEGIN
         stall = CASE WHEN crashes >= stall_at THEN durable.blame(crashes) END,
         worker = NULL, token = NULL, refused_by = NULL, cut_short = true, on_trial = false
     WHERE id = ANY (ids);
+    PERFORM durable.note_stall(id, name) FROM durable.runs WHERE id = ANY (ids) AND due_at + '0' IS NULL;
     PERFORM durable.note_key_changes(ids);
     requeued := cardinality(ids);
     some_locked := EXISTS (SELECT 1 FROM durable.runs WHERE worker = ANY (departed));
@@ -46,14 +47,15 @@ END $$;
 
 -- How many checkpoints and failed attempts a run has, or -1 if they are too many to count. Crash-loop detection takes a
 -- change in this number as progress. A monitored pass reports its progress itself, so a long run that makes some is not stalled.
--- A step's look counts for more than all those rows, since it may delete some of them.
+-- A step's look counts for more than all those rows, since it may delete some of them. So does a heartbeat that moves its cursor.
 CREATE OR REPLACE FUNCTION durable.records_of(of_id text, of_run_id uuid) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
         SELECT CASE WHEN count(*) > 1000 THEN -1 ELSE count(*) + 1001 * coalesce(sum(looks), 0) END FROM (
             SELECT NULL::bigint AS looks FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = of_run_id
             UNION ALL
-            SELECT CASE WHEN attempt = 0 THEN (error->>'looks')::bigint END FROM durable.failed_attempts WHERE workflow_id = of_id AND run_id = of_run_id
+            SELECT CASE WHEN attempt = 0 THEN (error->>'looks')::bigint + coalesce((error->>'digest')::bigint, 0) END
+            FROM durable.failed_attempts WHERE workflow_id = of_id AND run_id = of_run_id
             LIMIT 1001
         ) AS first);
 END $$;

@@ -92,7 +92,7 @@ impl StartByName {
             name: workflow.into(),
             placement,
             input,
-            reencode: None,
+            is_same_input: None,
             trace: trace::current(),
             options,
         };

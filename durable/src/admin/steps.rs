@@ -40,6 +40,16 @@ pub struct StepRecord {
     pub failed_attempts: Vec<FailedAttempt>,
     /// Its looks, if it polls and one has found nothing.
     pub polling: Option<Polling>,
+    /// When it last sent a heartbeat.
+    pub last_heartbeat_at: Option<Timestamp>,
+}
+
+/// What is known of a step beside its checkpoint.
+#[derive(Default)]
+pub(super) struct Attempts {
+    pub failed: Vec<FailedAttempt>,
+    pub polling: Option<Polling>,
+    pub last_heartbeat_at: Option<Timestamp>,
 }
 
 /// What a [`StepRecord`] records.
@@ -84,6 +94,8 @@ pub enum StepState {
     Retrying,
     /// It has no outcome, and its last look has found nothing.
     Polling,
+    /// It has no outcome, and the last that was heard of it is a heartbeat.
+    Running,
 }
 
 impl StepRecord {
@@ -104,12 +116,14 @@ impl StepRecord {
         (kind, path.strip_suffix('/').unwrap_or(path), name)
     }
 
-    pub(super) fn new(row: StepRow, failed_attempts: Vec<FailedAttempt>, polling: Option<Polling>) -> Self {
+    pub(super) fn new(row: StepRow, attempts: Attempts) -> Self {
+        let Attempts { failed: failed_attempts, polling, last_heartbeat_at } = attempts;
         let StepRow { key, number, error, refusal, attempt, build, started_at, recorded_at, child_id, .. } = row;
-        let has_looked_last =
-            polling.as_ref().map(|it| it.last_look_at) > failed_attempts.last().map(|it| it.failed_at);
+        let looked_at = polling.as_ref().map(|it| it.last_look_at);
+        let failed_at = failed_attempts.last().map(|it| it.failed_at);
         let state = match (&error, &refusal, &build, recorded_at) {
-            (.., None) if has_looked_last => StepState::Polling,
+            (.., None) if last_heartbeat_at > looked_at.max(failed_at) => StepState::Running,
+            (.., None) if looked_at > failed_at => StepState::Polling,
             (.., None) => StepState::Retrying,
             (Some(_), ..) => StepState::Failed,
             (_, Some(_), ..) => StepState::Refused,
@@ -135,6 +149,7 @@ impl StepRecord {
             child_id,
             failed_attempts,
             polling,
+            last_heartbeat_at,
         }
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
+use super::steps::Attempts;
 use super::{
-    ActionRecord, Admin, FailedAttempt, FailureInfo, Filter, Message, Obstacle, Payload, Polling, Run, StepKind,
-    StepRecord, Timestamp,
+    ActionRecord, Admin, FailureInfo, Filter, Message, Obstacle, Payload, Run, StepKind, StepRecord, Timestamp,
 };
 use crate::model::id;
 use crate::store::admin::StepRow;
@@ -110,12 +110,15 @@ impl Admin {
         let earlier = rows.first().filter(|_| has_earlier).map(|row| row.number.unwrap_or(u64::MAX >> 11));
 
         let keys: Vec<&str> = rows.iter().map(|row| &row.key).chain(&open).map(String::as_str).collect();
-        let mut attempts = BTreeMap::<String, (Vec<FailedAttempt>, Option<Polling>)>::new();
+        let mut attempts = BTreeMap::<String, Attempts>::new();
         for row in store.attempts_of(run, &keys).await? {
-            attempts.entry(row.key).or_default().0.push(row.attempt);
+            attempts.entry(row.key).or_default().failed.push(row.attempt);
         }
         for row in store.looks_of(run, &keys).await? {
-            attempts.entry(row.key).or_default().1 = Some(row.polling);
+            attempts.entry(row.key).or_default().polling = Some(row.polling);
+        }
+        for row in store.heartbeats_of(run, &keys).await? {
+            attempts.entry(row.key).or_default().last_heartbeat_at = Some(row.sent_at);
         }
         // A wait is taken to have begun when the last outcome that the workflow had seen before it was recorded, or
         // with the run if there was none.
@@ -127,13 +130,13 @@ impl Admin {
                     row.seen.and_then(|seen| if seen == 0 { run.started_at } else { given_at.get(&seen).copied() });
                 row.started_at = began.min(row.started_at).or(row.started_at);
             }
-            let (failed, polling) = attempts.remove(&row.key).unwrap_or_default();
-            steps.push(StepRecord::new(row, failed, polling));
+            let attempts = attempts.remove(&row.key).unwrap_or_default();
+            steps.push(StepRecord::new(row, attempts));
         }
         steps.extend(
-            attempts.into_iter().map(|(key, (failed, polling))| {
-                StepRecord::new(StepRow { key, ..StepRow::default() }, failed, polling)
-            }),
+            attempts
+                .into_iter()
+                .map(|(key, attempts)| StepRecord::new(StepRow { key, ..StepRow::default() }, attempts)),
         );
         Ok(StepPage { steps, earlier })
     }

@@ -1,7 +1,5 @@
 //! Configuring and launching an engine.
 
-use std::any::{Any, TypeId};
-use std::collections::HashMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -12,13 +10,13 @@ use sqlx::PgPool;
 use super::build_id::build_id;
 use super::results::Results;
 use super::{Client, Engine, WorkerGuard, requirements};
-use crate::model::{Timing, current_workflow, id};
-use crate::round_trip::{DEFAULT_SIZE_LIMIT, MAX_SIZE_LIMIT};
+use crate::model::{Encoding, Timing, current_workflow, id};
+use crate::round_trip::{DEFAULT_SIZE_LIMIT, MAX_SIZE_LIMIT, SecretKeys};
 use crate::store::{Schema, Store};
-use crate::worker::{Registry, Settings, Wakeups, Worker};
-use crate::workflow::Environment;
-use crate::workflow::hooks::Hooks;
-use crate::{Declaration, Error, Retention, Workflow};
+use crate::worker::{Registry, Settings, Wakeups, Worker, check_states};
+use crate::workflow::controls::TestControls;
+use crate::workflow::{AnyHooks, Environment, States};
+use crate::{Declaration, Error, Hooks, Retention, Workflow};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -28,7 +26,9 @@ pub struct Builder {
     pool: PgPool,
     schema: String,
     registry: Result<Registry, Error>,
-    states: HashMap<TypeId, Arc<dyn Any + Send + Sync>>,
+    states: States,
+    hooks: Vec<Arc<dyn AnyHooks>>,
+    keys: Result<SecretKeys, String>,
     build: Option<String>,
     queues: Option<Vec<String>>,
     declarations: Vec<Declaration>,
@@ -43,7 +43,7 @@ pub struct Builder {
     history_limit: usize,
     auto_migrate: bool,
     poll_only: bool,
-    pub(crate) hooks: Option<Arc<dyn Hooks>>,
+    pub(crate) controls: Option<Arc<dyn TestControls>>,
 }
 
 impl Builder {
@@ -52,7 +52,9 @@ impl Builder {
             pool,
             schema: Schema::DEFAULT.to_owned(),
             registry: Ok(Registry::default()),
-            states: HashMap::new(),
+            states: States::default(),
+            hooks: Vec::new(),
+            keys: Ok(SecretKeys::default()),
             build: None,
             queues: None,
             declarations: Vec::new(),
@@ -67,7 +69,7 @@ impl Builder {
             history_limit: 1_000_000,
             auto_migrate: true,
             poll_only: false,
-            hooks: None,
+            controls: None,
         }
     }
 
@@ -77,10 +79,29 @@ impl Builder {
         self
     }
 
-    /// Provides the value for step parameters `#[state] name: &S`. There is one for each type: a second
-    /// replaces the first.
+    /// Provides the value for step parameters `#[state] name: &S`, and the `self` of `S`'s methods that are steps. There is one for
+    /// each type: a second replaces the first.
+    ///
+    /// A state of type `Arc<S>` or `Box<S>` serves for `S` too, which is how to provide a trait object:
+    /// `state::<Arc<dyn Gateway>>(Arc::new(client))`.
     pub fn state<S: Send + Sync + 'static>(mut self, state: S) -> Self {
-        self.states.insert(TypeId::of::<S>(), Arc::new(state));
+        self.states.insert(state);
+        self
+    }
+
+    /// Adds code that runs around every step, and hears of the runs that fail or stall. Hooks that are added first run first, and wrap
+    /// the others.
+    pub fn hooks(mut self, hooks: impl Hooks) -> Self {
+        self.hooks.push(Arc::new(hooks));
+        self
+    }
+
+    /// Adds a key for [`Secret`](crate::Secret)s, which should be 32 random bytes. The last one given encrypts, and all decrypt.
+    ///
+    /// The id is stored with each secret. It has 1 to 64 ASCII letters, digits, `_`, `-` or `.`.
+    #[cfg(feature = "secret")]
+    pub fn secret_key(mut self, id: impl Into<String>, key: [u8; 32]) -> Self {
+        self.keys = self.keys.and_then(|mut keys| keys.add(id.into(), key).map(|()| keys));
         self
     }
 
@@ -224,7 +245,8 @@ impl Builder {
     /// # Errors
     ///
     /// As for [`migrate`](Self::migrate), and [`Error::Config`] if a setting is out of range or two
-    /// workflows, or two different declarations of one kind, have one name. If a declaration is refused, none is stored. If one
+    /// workflows, or two different declarations of one kind, have one name. So it is if a workflow is seen to need, in every run, a
+    /// [`state`](Self::state) that is missing. If a declaration is refused, none is stored. If one
     /// of the database's settings or a missing privilege is the cause, the message names it, with the remedy.
     pub async fn launch(self) -> Result<Engine, Error> {
         current_workflow::forbid("launch")?;
@@ -262,32 +284,49 @@ impl Builder {
         }
         self.queues.iter().flatten().try_for_each(|queue| id::check_name("queue name", queue))?;
         self.retention.iter().try_for_each(Retention::check)?;
-        Declaration::check_all(&self.declarations, size_limit)
+        Declaration::check_all(&self.declarations, &self.encoding()?)
+    }
+
+    fn encoding(&self) -> Result<Encoding, Error> {
+        Ok(Encoding { size_limit: self.size_limit, keys: self.keys.clone().map_err(Error::config)? })
     }
 
     async fn launch_on(self, store: Arc<Store>) -> Result<Engine, Error> {
-        let Self { mut states, concurrency, lease, poll_interval, shutdown_timeout, size_limit, .. } = self;
+        let encoding = self.encoding()?;
+        let Self { mut states, concurrency, lease, poll_interval, shutdown_timeout, .. } = self;
         let registry = self.registry?;
         if self.auto_migrate { store.migrate().await } else { store.check_schema().await }?;
         requirements::advance_sequences(&store, !registry.names.is_empty()).await?;
-        for declaration in &self.declarations {
-            store.declare(declaration, size_limit).await?;
-        }
 
         let wakeups = Arc::new(Wakeups::new(&store, self.poll_only));
         let results = Arc::new(Results::new(store.clone(), wakeups.clone(), poll_interval));
-        let client =
-            Arc::new(Client { store: store.clone(), wakeups: wakeups.clone(), results, size_limit, poll_interval });
+        let client = Arc::new(Client {
+            store: store.clone(),
+            wakeups: wakeups.clone(),
+            results,
+            encoding: encoding.clone(),
+            poll_interval,
+        });
         let mut engine = Engine { client, worker: None };
+        if states.get::<Engine>().is_none() {
+            states.insert(engine.clone());
+        }
+        // A test may replace the steps that need a state.
+        if self.controls.is_none() {
+            check_states(&registry, &states, self.queues.is_none())?;
+        }
+        for declaration in &self.declarations {
+            store.declare(declaration, &encoding).await?;
+        }
         if !registry.names.is_empty() {
             let build = build_id(self.build, &registry).await?;
-            states.entry(TypeId::of::<Engine>()).or_insert_with(|| Arc::new(engine.clone()));
             let environment = Environment {
                 states,
-                size_limit,
+                encoding,
                 history_limit: self.history_limit,
                 store: store.clone(),
                 hooks: self.hooks,
+                controls: self.controls,
                 role_setters: Default::default(),
             };
             let settings = Settings {
@@ -310,6 +349,10 @@ impl Builder {
 
 #[cfg(feature = "testing")]
 impl Builder {
+    pub(crate) fn has_workflows(&self) -> bool {
+        !self.registry.as_ref().is_ok_and(|registry| registry.names.is_empty())
+    }
+
     pub(crate) fn store(&self) -> Result<Store, Error> {
         Ok(Store::new(self.pool.clone(), Schema::new(&self.schema)?, self.stall_after))
     }
@@ -317,13 +360,14 @@ impl Builder {
     /// Returns what a dry replay needs: the workflows, their environment and the build's name. It makes no database
     /// call.
     pub(crate) async fn into_replay(self) -> Result<(Registry, Environment, Arc<str>), Error> {
-        let (store, (states, hooks, role_setters)) = (Arc::new(self.store()?), Default::default());
+        let (store, (states, hooks, controls, role_setters)) = (Arc::new(self.store()?), Default::default());
         let environment = Environment {
             states,
-            size_limit: self.size_limit,
+            encoding: self.encoding()?,
             history_limit: self.history_limit,
             store,
             hooks,
+            controls,
             role_setters,
         };
         let registry = self.registry?;

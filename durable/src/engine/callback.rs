@@ -7,7 +7,7 @@ use sqlx::{Connection, PgConnection};
 
 use super::Engine;
 use crate::model::{Content, current_workflow};
-use crate::round_trip::{self, RoundTrip};
+use crate::round_trip::{Codec, RoundTrip};
 use crate::store::was_first;
 use crate::worker::Wakeup;
 use crate::{Error, Failure};
@@ -27,9 +27,10 @@ pub struct Complete {
 impl Engine {
     /// Completes the [callback](crate::Ctx::callback) with this token. The token may be any text that came from outside.
     pub fn complete<T: RoundTrip>(&self, token: impl AsRef<str>, value: T) -> Complete {
-        let content = round_trip::encode(&value, self.client.size_limit)
-            .map(|json| Content::Output(json.into()))
-            .map_err(|refusal| Error::InvalidValue { what: "payload of a callback".to_owned(), refusal });
+        let content = self
+            .encoding()
+            .encode("payload of a callback", Codec::new(), &value)
+            .map(|json| Content::Output(json.into()));
         Complete { engine: self.clone(), token: token.as_ref().to_owned(), content }
     }
 

@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 
 use super::{Engine, detach};
 use crate::model::{current_workflow, id};
-use crate::round_trip::{self, RoundTrip};
+use crate::round_trip::{Codec, RoundTrip};
 use crate::store::{Backoff, Found, RunState};
 use crate::worker::{Completion, Wakeup};
-use crate::{Error, Failure, Status, Workflow};
+use crate::{Error, Status, Workflow};
 
 /// A run of the workflow `W`, from its `start`, `resume` or `handle`. Dropping it does nothing to the run.
 ///
@@ -58,16 +58,16 @@ impl<W: Workflow> Handle<W> {
         if let Some(mut completion) = self.completion.clone() {
             let output = completion.wait_for(Option::is_some).await.ok().and_then(|output| output.clone());
             if let Some(output) = output {
-                return (W::OUTPUT.decode)(&output).map_err(undecodable);
+                return self.engine.encoding().decode(&self.id, W::OUTPUT, &output);
             }
         }
         match self.of_this_workflow(self.engine.client.results.wait(&self.id, W::NAME).await?)? {
-            RunState { output: Some(output), .. } => (W::OUTPUT.decode)(&output).map_err(undecodable),
+            RunState { output: Some(output), .. } => self.engine.encoding().decode(&self.id, W::OUTPUT, &output),
             RunState { error: Some(error), status, .. } if status == "cancelled" => {
-                Err(Failure::from_json(&error).map_or_else(undecodable, Error::Cancelled))
+                Err(self.engine.encoding().failure(&error).map_or_else(undecodable, Error::Cancelled))
             }
             RunState { error: Some(error), .. } => {
-                Err(Failure::from_json(&error).map_or_else(undecodable, Error::Failed))
+                Err(self.engine.encoding().failure(&error).map_or_else(undecodable, Error::Failed))
             }
             RunState { stall: Some(reason), .. } => Err(Error::Stalled { id: self.id.clone(), reason }),
             RunState { status, .. } => Err(undecodable(format!("it is {status:?}, and has no result"))),
@@ -101,8 +101,7 @@ impl<W: Workflow> Handle<W> {
     pub async fn supply<T: RoundTrip>(&self, key: &str, value: T) -> Result<(), Error> {
         self.check("supply")?;
         id::check_step_key(key)?;
-        let json = round_trip::encode(&{ value }, self.engine.client.size_limit)
-            .map_err(|refusal| Error::InvalidValue { what: format!("value for {key:?}"), refusal })?;
+        let json = self.engine.encoding().encode(format_args!("value for {key:?}"), Codec::new(), &{ value })?;
         self.status().await?;
         let store = self.engine.store();
         let supplied = store.retry_briefly(|| store.supply(&self.id, key, &json)).await?;

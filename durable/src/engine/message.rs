@@ -37,8 +37,8 @@ struct PendingMessage<W> {
 impl<W: Workflow> Handle<W> {
     /// Sends the run a signal, which is kept until the workflow [`receive`](crate::Ctx::receive)s it.
     pub fn signal<T>(&self, signal: Signal<T>, payload: T) -> SendSignal<W> {
-        let payload = (signal.codec.encode)(&payload, self.engine.client.size_limit)
-            .map_err(|refusal| Error::InvalidValue { what: format!("payload of signal {:?}", signal.name), refusal });
+        let payload =
+            self.engine.encoding().encode(format_args!("payload of signal {:?}", signal.name), signal.codec, &payload);
         SendSignal(self.pending_message(signal.name, payload.map(Some)))
     }
 

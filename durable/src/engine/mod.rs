@@ -37,7 +37,7 @@ pub use schedule::ScheduleHandle;
 pub use start::Start;
 pub use start_all::StartAll;
 
-use crate::model::current_workflow;
+use crate::model::{Encoding, current_workflow};
 use crate::store::Store;
 use crate::worker::{Reservation, Wakeup, Wakeups, Worker, purge};
 use crate::{Declaration, Error, Retention};
@@ -63,7 +63,7 @@ struct Client {
     store: Arc<Store>,
     wakeups: Arc<Wakeups>,
     results: Arc<results::Results>,
-    size_limit: usize,
+    encoding: Encoding,
     poll_interval: std::time::Duration,
 }
 
@@ -95,8 +95,8 @@ impl Engine {
     pub async fn declare(&self, declaration: impl Into<Declaration>) -> Result<(), Error> {
         let declaration = declaration.into();
         current_workflow::forbid("declare")?;
-        declaration.check(self.client.size_limit)?;
-        self.store().declare(&declaration, self.client.size_limit).await?;
+        declaration.check(&self.client.encoding)?;
+        self.store().declare(&declaration, &self.client.encoding).await?;
         self.client.wakeups.broadcast(Wakeup::ALL);
         Ok(())
     }
@@ -131,7 +131,11 @@ impl Engine {
 
     #[cfg(feature = "admin")]
     pub(crate) fn size_limit(&self) -> usize {
-        self.client.size_limit
+        self.encoding().size_limit
+    }
+
+    pub(crate) fn encoding(&self) -> &Encoding {
+        &self.client.encoding
     }
 
     #[cfg(any(feature = "admin", feature = "testing"))]

@@ -82,7 +82,7 @@ impl<W: Workflow> Handle<W> {
 
     fn update<T>(&self, topic: Topic<T>, row: Published) -> Result<Update<T>, Error> {
         let (place, json, key, attempt, sequence, restarts) = row;
-        let value = (topic.codec.decode)(&json).map_err(|reason| Error::Decode { id: self.id().to_owned(), reason })?;
+        let value = self.engine.encoding().decode(self.id(), topic.codec, &json)?;
         let (cursor, attempt, sequence) =
             (place.unsigned_abs(), attempt.map(i32::cast_unsigned), sequence.unsigned_abs());
         Ok(Update { value, cursor, key, attempt, sequence, restarts })

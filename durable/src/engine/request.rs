@@ -35,8 +35,11 @@ pub struct SendRequest<W, Out> {
 impl<W: Workflow> Handle<W> {
     /// Sends the run a request, which is kept until the workflow [`accept`](crate::Ctx::accept)s it, and waits for the answer.
     pub fn request<In, Out>(&self, request: Request<In, Out>, payload: In) -> SendRequest<W, Out> {
-        let payload = (request.payload.encode)(&payload, self.engine.client.size_limit)
-            .map_err(|refusal| Error::InvalidValue { what: format!("payload of request {:?}", request.name), refusal });
+        let payload = self.engine.encoding().encode(
+            format_args!("payload of request {:?}", request.name),
+            request.payload,
+            &payload,
+        );
         SendRequest {
             run: self.clone(),
             name: request.message_name(),
@@ -70,7 +73,7 @@ impl<W: Workflow, Out> SendRequest<W, Out> {
         };
         run.engine.client.wakeups.broadcast(Wakeup::WOKEN);
         let json = run.engine.answer_to(&id, request).await?;
-        (answer.decode)(&json).map_err(|reason| Error::Decode { id, reason })
+        run.engine.encoding().decode(&id, answer, &json)
     }
 }
 
@@ -80,10 +83,10 @@ impl Engine {
         let id = id.to_owned();
         match self.client.results.answer_to(&id, request).await? {
             Answer::Given(Content::Output(json)) => Ok(json.to_string()),
-            Answer::Given(refusal) => {
-                Err(Failure::from_json(refusal.text())
-                    .map_or_else(|reason| Error::Decode { id, reason }, Error::Failed))
-            }
+            Answer::Given(refusal) => Err(self
+                .encoding()
+                .failure(refusal.text())
+                .map_or_else(|reason| Error::Decode { id, reason }, Error::Failed)),
             Answer::Rejected(why) => {
                 Err(Error::Failed(Failure::permanent(format!("the request's payload does not decode: {why}"))))
             }

@@ -11,11 +11,12 @@ use uuid::Uuid;
 use super::{Engine, Handle, detach};
 use crate::model::placement::{Placement, placement_methods};
 use crate::model::tags::tag_method;
-use crate::model::{Claim, current_workflow, id};
-use crate::store::{Found, NewRun, StartOptions, Write, WriteResult, is_transient};
+use crate::model::{Claim, context, current_workflow, id};
+use crate::round_trip::SecretKeys;
+use crate::store::{CompareInputs, Found, NewRun, StartOptions, Write, WriteResult, is_transient};
 use crate::telemetry::trace;
 use crate::worker::{Completion, Wakeup};
-use crate::{Error, Signal, Workflow, WorkflowId};
+use crate::{Error, RoundTrip, Signal, Workflow, WorkflowId};
 
 /// A run that is about to be started, from a workflow's `start`. Await it, or make it part of a transaction
 /// with [`in_tx`](Self::in_tx).
@@ -33,9 +34,18 @@ pub struct Start<W: Workflow> {
     input: W::Input,
     placement: Placement,
     options: StartOptions,
-    /// Why a signal's payload did not encode, if one did not.
-    bad_signal: Option<Error>,
+    context: Option<Context>,
+    /// Why a signal's payload or the context did not encode, if one did not.
+    bad_value: Option<Error>,
 }
+
+struct Context {
+    json: String,
+    reencode: Reencode,
+}
+
+/// Decodes stored JSON as the type that it is now meant to be, and encodes it again.
+type Reencode = fn(&str) -> Option<String>;
 
 impl<W: Workflow> Start<W> {
     pub(crate) fn new(engine: &Engine, id: WorkflowId, input: W::Input) -> Self {
@@ -45,7 +55,8 @@ impl<W: Workflow> Start<W> {
             input,
             placement: Placement::default(),
             options: StartOptions::default(),
-            bad_signal: None,
+            context: None,
+            bad_value: None,
         }
     }
 
@@ -69,12 +80,40 @@ impl<W: Workflow> Start<W> {
     /// the run with its id has finished. A run that is just about to finish accepts them and never reads them. It cannot be
     /// combined with [`debounce`](Self::debounce), since a run that is superseded would take its signals with it.
     pub fn with_signal<T>(mut self, signal: Signal<T>, payload: T) -> Self {
-        match (signal.codec.encode)(&payload, self.engine.client.size_limit) {
+        match self.engine.encoding().encode(format_args!("payload of signal {:?}", signal.name), signal.codec, &payload)
+        {
             Ok(json) => self.options.signals.push((signal.name, json)),
-            Err(refusal) => {
-                let what = format!("payload of signal {:?}", signal.name);
-                self.bad_signal.get_or_insert(Error::InvalidValue { what, refusal });
-            }
+            Err(error) => drop(self.bad_value.get_or_insert(error)),
+        }
+        self
+    }
+
+    /// Gives the run a value that all its steps and descendants can read without its being passed, such as the tenant and the user. A
+    /// run has one, of up to 16 KiB, and keeps it when it continues as new or is forked.
+    ///
+    /// ```no_run
+    /// # use durable::{Ctx, Engine, Failure, RoundTrip, step, workflow};
+    /// # use serde::{Deserialize, Serialize};
+    /// #[derive(Serialize, Deserialize, RoundTrip)]
+    /// struct Caller { tenant: String }
+    ///
+    /// #[step]
+    /// async fn greet(#[context] caller: &Caller) -> Result<String, Failure> {
+    ///     Ok(format!("Hello, {}", caller.tenant))
+    /// }
+    /// # #[workflow] async fn welcome(cx: &mut Ctx<'_>) -> Result<String, Failure> { greet(cx).await }
+    ///
+    /// # async fn example(engine: Engine) -> Result<(), durable::Error> {
+    /// welcome::start(&engine, "welcome-7").context(Caller { tenant: "acme".to_owned() }).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// It is part of the input, so a start that repeats an id with another context is an [`Error::Conflict`].
+    pub fn context<C: RoundTrip>(mut self, context: C) -> Self {
+        let reencode = |stored: &str| context::encode(&context::decode::<C>(stored).ok()?).ok();
+        match self.engine.encoding().with("context", |_| context::encode(&context)) {
+            Ok(json) => self.context = Some(Context { json, reencode }),
+            Err(error) => drop(self.bad_value.get_or_insert(error)),
         }
         self
     }
@@ -135,28 +174,39 @@ impl<W: Workflow> Start<W> {
     }
 
     pub(super) fn check(self) -> Result<(Engine, NewRun), Error> {
-        let Self { engine, id: WorkflowId(id), input, placement, options, bad_signal } = self;
+        let Self { engine, id: WorkflowId(id), input, placement, options, context, bad_value } = self;
         current_workflow::forbid("start")?;
         id::check("workflow id", &id)?;
         placement.check()?;
         check(&options)?;
-        bad_signal.map_or(Ok(()), Err)?;
-        let input = (W::INPUT.encode)(&input, engine.client.size_limit)
-            .map_err(|refusal| Error::InvalidValue { what: format!("input of `{}`", W::NAME), refusal })?;
-        Ok((
-            engine,
-            NewRun {
-                id,
-                run_id: Uuid::now_v7(),
-                name: W::NAME.into(),
-                placement,
-                input,
-                reencode: Some(|stored| (W::INPUT.encode)(&(W::INPUT.decode)(stored).ok()?, usize::MAX).ok()),
-                trace: trace::current(),
-                options,
-            },
-        ))
+        bad_value.map_or(Ok(()), Err)?;
+        let parameters = engine.encoding().encode(format_args!("input of `{}`", W::NAME), W::INPUT, &input)?;
+        let input = context::join(parameters, context.as_ref().map(|context| context.json.as_str()));
+        let (keys, reencode_context) = (engine.encoding().keys.clone(), context.map(|context| context.reencode));
+        let is_same_input: Option<CompareInputs> =
+            Some(Box::new(move |stored, given| is_same_input::<W>(&keys, reencode_context, stored, given)));
+        let (run_id, name, trace) = (Uuid::now_v7(), W::NAME.into(), trace::current());
+        Ok((engine, NewRun { id, run_id, name, placement, input, is_same_input, trace, options }))
     }
+}
+
+/// Whether the workflow would get the same from both inputs. A run that was started before there was a context matches any.
+fn is_same_input<W: Workflow>(
+    keys: &SecretKeys,
+    reencode_context: Option<Reencode>,
+    stored: &str,
+    given: &str,
+) -> bool {
+    let is_same = |reencode: Reencode, stored: &str, given: &str| {
+        let comparable = |json| keys.apply(|| reencode(json)).map(|json| keys.comparable(&json).into_owned());
+        comparable(stored).is_some_and(|stored| Some(stored) == comparable(given))
+    };
+    let ((stored, stored_context), (given, given_context)) =
+        (context::split(stored.into()), context::split(given.into()));
+    is_same(|json| (W::INPUT.encode)(&(W::INPUT.decode)(json).ok()?, usize::MAX).ok(), &stored, &given)
+        && stored_context.is_none_or(|stored| {
+            reencode_context.zip(given_context).is_some_and(|(reencode, given)| is_same(reencode, &stored, &given))
+        })
 }
 
 fn check(

@@ -30,6 +30,8 @@ pub mod private;
 /// | `retired = ["old_step"]` | steps that have been removed, and that runs in flight may have recorded |
 /// | `strict` | after an edit, nothing runs in a run's past and no recorded step is passed over, unless `late`, `retired` or a patch says so. Without it, a run stalls only if it would run one step late twice, run one late while passing over another, or pass over a later call of a step that it still calls |
 /// | `keep_history` | continuing as new keeps the old history, in the views `past_runs` and `past_steps`, for as long as a completed run is kept |
+/// | `declare` | the function has no body, and is only [declared](#declarations) |
+/// | `implements = api::checkout` | the function is the body of that declaration |
 /// | `crate = path` | where this library is, if not at `::durable` |
 ///
 /// # Input
@@ -49,6 +51,25 @@ pub mod private;
 ///     #[input(default = 1)] times: usize,
 /// ) -> Result<String, Failure> {
 ///     Ok(format!("{} {name}. ", if vip { "Dear" } else { "Hello" }).repeat(times))
+/// }
+/// ```
+///
+/// # Declarations
+///
+/// A declaration has all the functions above and no body, so a crate can start the workflow without linking its steps. It holds `name` and
+/// `#[input]`. The implementation holds the other options, is what you register, and must have the same parameters and result.
+///
+/// ```
+/// use durable::{Ctx, Failure, workflow};
+///
+/// mod api {
+///     #[durable::workflow(declare)]
+///     pub async fn double(cx: &mut durable::Ctx<'_>, n: u32) -> Result<u32, durable::Failure>;
+/// }
+///
+/// #[workflow(implements = api::double)]
+/// async fn double(cx: &mut Ctx<'_>, n: u32) -> Result<u32, Failure> {
+///     Ok(n * 2)
 /// }
 /// ```
 ///
@@ -89,6 +110,8 @@ pub use durable_postgres_macros::workflow;
 /// The function returns `Result<T, E>` with `T: RoundTrip` and `E: Into<Failure>`. A workflow calls it with
 /// its context first, and gets `Result<T, Failure>`. The function as written is `name::body`, for unit tests.
 ///
+/// A method that takes `&self` is called as `Type::name(cx, ..)`, and gets the engine's state of its type. As written it is `name_body`.
+///
 /// A crash between a step's effect and its checkpoint runs the step again, so give the service that it calls
 /// the [idempotency key](crate::Attempt::idempotency_key).
 ///
@@ -124,16 +147,22 @@ pub use durable_postgres_macros::workflow;
 /// | `retry_if = is_transient` | a function or closure from `&E` to `bool` that picks the errors to retry. Timeouts and panics do not pass through it |
 /// | `poll = "5s..1m"` | the step looks until it finds something, as [below](#polling). The interval grows as `backoff` does |
 /// | `timeout = "20s"` | how long one attempt may take; unlimited by default |
+/// | `heartbeat = "30s"` | how long an attempt may go without a [heartbeat](crate::Attempt::heartbeat) before it has timed out |
+/// | `at_most_once` | the step's beginning is committed before its body runs. If it is then cut off, it fails as [`Interrupted`](crate::FailureKind::Interrupted). `retries` apply only to the errors that it returns |
 /// | `rate_limit = "mail"` | the [`RateLimit`](crate::RateLimit) from which each attempt takes a token. The run stalls if none of that name has been declared |
 /// | `limit_key = order.tenant` | an expression over the caller's arguments, of a `Display` type: the key for that limit's rate per key. The run's own limit key by default |
 /// | `late = "skip"`, `late = "run"` | what a run does whose history already goes on beyond a new call: records `T::default()` without running it, or catches up as often as it comes |
 /// | `crate = path` | where this library is, if not at `::durable` |
+///
+/// `retries`, `backoff`, `poll`, `timeout` and `heartbeat` also take an expression, which may use the step's arguments, its states and
+/// `self`. A call can override the first three with [`Ctx::with_options`](crate::Ctx::with_options). `rate_limit` also takes a constant.
 ///
 /// # Parameters
 ///
 /// | Parameter | Meaning |
 /// |---|---|
 /// | `#[state] gateway: &Gateway` | supplied from [`Builder::state`](crate::Builder::state). The [`Engine`](crate::Engine) is always available |
+/// | `#[context] caller: &Caller` | supplied from the run's [context](crate::Start::context). A run that has none stalls, unless this is an `Option<&Caller>` |
 /// | `#[attempt] attempt: &Attempt` | supplied; see [`Attempt`](crate::Attempt) |
 /// | any other | passed by the caller. If it is `Serialize`, a hash of it is recorded, and a replay that passes something else stalls. An owned one must be `Clone` if the step has retries or polls |
 /// | `#[unchecked] trace: &Trace` | passed by the caller, and left out of that hash |
@@ -169,7 +198,7 @@ pub use durable_postgres_macros::step;
 ///
 /// It is a [`#[step]`](macro@step) with one more supplied parameter, of type `&mut PgTransaction<'_>` or
 /// `&mut PgConnection`, and one more option, `isolation`: `"read committed"` (the default),
-/// `"repeatable read"` or `"serializable"`. Owned arguments must be `Clone`.
+/// `"repeatable read"` or `"serializable"`. Owned arguments must be `Clone`. It takes neither `heartbeat` nor `at_most_once`.
 ///
 /// ```
 /// use durable::{Failure, tx_step};

@@ -107,6 +107,8 @@ pub(crate) struct Retrying {
     pub forgiven_attempts: u32,
     /// How many looks of a step that polls have found nothing.
     pub empty_looks: u64,
+    /// Whether an attempt has sent a heartbeat, and so has left a cursor.
+    pub has_heartbeat: bool,
     /// How much of the backoff, or of the wait for the next look, was left when this was read.
     pub retry_in: Duration,
     pub timing: Timing,

@@ -7,9 +7,11 @@
 pub(crate) mod admin;
 mod checkpoint;
 mod child;
+pub(crate) mod context;
 pub(crate) mod current_workflow;
 pub(crate) mod declare;
 pub(crate) mod duration;
+mod encoding;
 mod error;
 mod failure;
 mod health;
@@ -22,15 +24,20 @@ mod run;
 mod sqlstate;
 mod status;
 mod step;
+pub(crate) mod step_options;
 pub(crate) mod tags;
 pub(crate) mod text;
 mod time;
 
 pub(crate) use checkpoint::{Checkpoint, Content, Loaded, Retrying, SOME_WAIT, Timing};
 pub(crate) use child::{NewChild, ParentLink};
+pub(crate) use encoding::Encoding;
 pub use error::Error;
 pub(crate) use error::explained;
-pub use failure::{Failure, FailureError, FailureKind, IntoFailure, TypedFailure};
+pub use failure::{
+    Failure, FailureContext, FailureError, FailureKind, FindValue, IntoFailure, TYPED_FAILURES, TypedFailure,
+    TypedValue,
+};
 pub use health::Health;
 #[cfg(feature = "admin")]
 pub(crate) use message::CALLBACK;
@@ -42,5 +49,7 @@ pub use retention::Retention;
 pub(crate) use run::{Claim, Fence, Release, Stall};
 pub(crate) use sqlstate::Interruption;
 pub use status::Status;
+pub(crate) use step::Spec;
 pub use step::{Isolation, Late, StepSpec};
+pub use step_options::StepOptions;
 pub(crate) use time::{LONGEST_WAIT, micros, micros_of};

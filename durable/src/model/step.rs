@@ -1,5 +1,7 @@
 //! The options of a step's annotation.
 
+use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A tx step's isolation level.
@@ -21,7 +23,7 @@ pub enum Late {
 }
 
 /// A step's annotation.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct StepSpec {
     pub name: &'static str,
@@ -31,10 +33,38 @@ pub struct StepSpec {
     /// The shortest and the longest wait between looks, if the step polls.
     pub poll: Option<(Duration, Duration)>,
     pub timeout: Option<Duration>,
+    /// How long an attempt may go without a heartbeat.
+    pub heartbeat: Option<Duration>,
+    pub at_most_once: bool,
     pub rate_limit: Option<&'static str>,
     /// `None` for a plain step.
     pub isolation: Option<Isolation>,
     pub late: Late,
+}
+
+/// The options of one call of a step.
+#[derive(Clone)]
+pub(crate) enum Spec {
+    Annotated(&'static StepSpec),
+    /// Some were computed for this call. With them comes the reason why they cannot work, if there is one.
+    Computed(Arc<(StepSpec, Option<String>)>),
+}
+
+impl Spec {
+    pub fn problem(&self) -> Option<&str> {
+        if let Self::Computed(computed) = self { computed.1.as_deref() } else { None }
+    }
+}
+
+impl Deref for Spec {
+    type Target = StepSpec;
+
+    fn deref(&self) -> &StepSpec {
+        match self {
+            Self::Annotated(spec) => spec,
+            Self::Computed(computed) => &computed.0,
+        }
+    }
 }
 
 impl StepSpec {

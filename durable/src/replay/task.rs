@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::Wait;
-use crate::model::{Content, Late, NewChild, Outgoing, ParentLink, StepSpec};
+use crate::model::{Content, Late, NewChild, Outgoing, ParentLink, Spec};
 
 /// The work behind one operation. Times are the database's, in microseconds.
 #[derive(Clone)]
 pub(crate) enum Task {
     /// A step, with its rate limit key if the call has one.
-    Step(&'static StepSpec, Option<Arc<str>>, StandIn),
+    Step(Spec, Option<Arc<str>>, StandIn),
     Wait(Wait),
     Now,
     Uuid,
@@ -69,7 +69,7 @@ impl Task {
 
     /// Whether the task can have its effect and then get no checkpoint, because the two do not commit together.
     pub fn can_be_cut_short(&self) -> bool {
-        matches!(self, Self::Step(StepSpec { isolation: None, .. }, ..) | Self::Send(_))
+        if let Self::Step(spec, ..) = self { spec.isolation.is_none() } else { matches!(self, Self::Send(_)) }
     }
 
     /// Whether the operation can return a failure. If it cannot, a cancellation cannot be recorded as its outcome.

@@ -10,7 +10,8 @@
 //! | `Some`, a newtype, `Verbatim` | that of the content |
 //! | an integer | `Natural` or `Negative` of its magnitude, as 128 bits |
 //! | a float | `Float` of it as an `f64`, with one zero and one NaN |
-//! | a string, `char` or unit variant | `Text` of its UTF-8 |
+//! | a string, `char` or unit variant | `Text` of its UTF-8, less any encrypted secret |
+//! | a `Secret` | that of a constant string |
 //! | a tuple or array, and the arguments | `Tuple` of (the hash so far, the next), from zero |
 //! | a sequence | `Bag` of (the count, the wrapping sum of the elements) |
 //! | a map or struct | `Map` of (the count, the wrapping sum of `Entry` of (key, value)) |
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
 use super::refusal::catch;
+use super::secret::without_secrets;
 use super::walk::{Group, Leaf, Sink, Step, walk};
 
 /// A stable summary of a step's arguments, to tell whether a replay passes the same ones.
@@ -230,7 +232,7 @@ impl<'de> Visitor<'de> for JsonHasher {
 static NUMBER_KEY: LazyLock<u64> = LazyLock::new(|| text("$serde_json::private::Number"));
 
 fn text(text: &str) -> u64 {
-    Tag::Text.of(text.as_bytes())
+    Tag::Text.of(without_secrets(text).as_bytes())
 }
 
 fn integer(negative: bool, magnitude: u128) -> u64 {

@@ -13,6 +13,7 @@
 //! A tape is a recording of a value in serde's data model. The check compares tapes and not JSON, because in JSON
 //! `Some(None)` and `None` look alike.
 
+mod blob;
 mod codec;
 mod compare;
 #[cfg(feature = "rust_decimal")]
@@ -25,6 +26,7 @@ pub mod private;
 mod refusal;
 mod render;
 mod sample;
+pub(crate) mod secret;
 pub(crate) mod stored_shape;
 mod tape;
 mod walk;
@@ -33,12 +35,16 @@ mod wrappers;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use blob::Blob;
 pub use codec::Codec;
 pub(crate) use codec::{decode, encode};
 #[cfg(feature = "admin")]
 pub(crate) use jsonb::check_limits;
 pub use refusal::Refusal;
 pub(crate) use sample::sample;
+#[cfg(feature = "secret")]
+pub use secret::Secret;
+pub(crate) use secret::SecretKeys;
 pub use wrappers::{Unchecked, Verbatim};
 
 /// The most bytes of JSON that one value may take, unless the engine is given another limit.
@@ -119,7 +125,8 @@ pub trait RoundTrip: Serialize + DeserializeOwned {
 }
 
 /// Runs the check that precedes every write, with the default size limit of 32 MiB, and returns the
-/// value's JSON exactly as Postgres would print it. It needs no database, so it suits unit tests.
+/// value's JSON exactly as Postgres would print it. It needs no database, so it suits unit tests. A `Secret` is
+/// encrypted with a key that is then thrown away.
 ///
 /// ```
 /// let json = durable::check_round_trip(&vec![Some(0.5), None])?;
@@ -134,5 +141,5 @@ pub trait RoundTrip: Serialize + DeserializeOwned {
 ///
 /// If the value would come back changed or not at all, or is too large or too deep.
 pub fn check_round_trip<T: RoundTrip>(value: &T) -> Result<String, Refusal> {
-    encode(value, DEFAULT_SIZE_LIMIT)
+    SecretKeys::throwaway().apply(|| encode(value, DEFAULT_SIZE_LIMIT))
 }

@@ -19,7 +19,7 @@ fn of(types: &Shapes, shape: &StoredShape, depth: u32) -> Option<Value> {
     let part = |shape| of(types, shape, depth);
     Some(match shape {
         StoredShape::Leaf(name) => leaf(name),
-        StoredShape::Unchecked(_) => return None,
+        StoredShape::Unchecked(_) | StoredShape::Secret(_) => return None,
         StoredShape::Named(name) => of(types, types.0.get(name)?, depth.checked_sub(1)?)?,
         StoredShape::Option(_) => Value::Null,
         StoredShape::List(item) => Value::from_iter((depth > DEPTH / 2).then(|| part(item)).flatten()),
@@ -52,6 +52,7 @@ fn leaf(name: &str) -> Value {
         "()" | "serde_json::Value" => Value::Null,
         "bool" => json!(true),
         "String" | "Box<str>" | "PathBuf" | "Box<Path>" | "char" | "rust_decimal::Decimal" => json!("1"),
+        "Blob" => json!(""),
         "uuid::Uuid" => json!(uuid::Uuid::nil()),
         "Duration" => json!({ "secs": 1, "nanos": 0 }),
         "SystemTime" => json!({ "secs_since_epoch": 1, "nanos_since_epoch": 0 }),

@@ -26,6 +26,7 @@ pub enum StoredShape {
     Tuple(Vec<Self>),
     Map(Box<Self>, Box<Self>),
     Verbatim(Box<Self>),
+    Secret(Box<Self>),
     Struct {
         fields: BTreeMap<String, Member>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -92,6 +93,18 @@ impl StoredShape {
             variants: members(variants),
             tagging: tagging.iter().map(|&it| it.to_owned()).collect(),
             has_other,
+        }
+    }
+
+    /// The shapes that are directly inside this one, without following a named type.
+    pub(crate) fn parts(&self) -> Vec<&Self> {
+        match self {
+            Self::Unchecked(_) | Self::Leaf(_) | Self::Named(_) => Vec::new(),
+            Self::Option(inner) | Self::List(inner) | Self::Verbatim(inner) | Self::Secret(inner) => vec![inner],
+            Self::Tuple(parts) => parts.iter().collect(),
+            Self::Map(key, value) => vec![key, value],
+            Self::Struct { fields, flattened, .. } => fields.values().map(|it| &it.shape).chain(flattened).collect(),
+            Self::Enum { variants, .. } => variants.values().map(|it| &it.shape).collect(),
         }
     }
 }

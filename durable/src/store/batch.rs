@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use sqlx::postgres::PgArguments;
@@ -11,6 +12,7 @@ use super::connections::ConnectionGroup;
 use super::starts::QUEUE_PLAIN_ALONE;
 use super::{NewRun, Schema, Statement, interval};
 use crate::model::{Content, Fence, NewChild, Release, Stall, Timing};
+use crate::round_trip::private::Fingerprint;
 
 /// One row of a batch. Every kind but `Start` is fenced: it is written only if the writer still holds the run.
 pub(crate) enum Write {
@@ -109,6 +111,19 @@ impl Write {
         let error =
             format!(r#"{{"kind": "polling", "message": "nothing yet: the step is polling", "looks": {looks}}}"#);
         Self::FailedAttempt { step: StepWrite { attempt: 0, ..step }, error, retry_in: next_in }
+    }
+
+    /// Records a heartbeat, in the same row. `sql/routines/heartbeats.sql` describes it.
+    pub fn heartbeat(step: StepWrite, cursor: &str) -> Self {
+        static SENT: AtomicU64 = AtomicU64::new(0);
+        let (token, count) = (step.fence.token, SENT.fetch_add(1, Relaxed));
+        let mut fingerprint = Fingerprint::new();
+        let digest = fingerprint.add_json(cursor).map_or(0, |()| fingerprint.finish() as u32);
+        let error = format!(
+            r#"{{"kind": "heartbeat", "message": "the step has sent a heartbeat", "order": [{token}, {count}],
+                "digest": {digest}, "cursor": {cursor}}}"#
+        );
+        Self::FailedAttempt { step: StepWrite { attempt: 0, ..step }, error, retry_in: Duration::ZERO }
     }
 
     pub(super) fn payload_size(&self) -> usize {

@@ -44,11 +44,12 @@ impl FromRow<'_, PgRow> for Entry {
                 let failed_attempts = row.try_get::<i32, _>("attempt")?.unsigned_abs();
                 let forgiven_attempts = row.try_get::<Option<i32>, _>("forgiven")?.unwrap_or(0).unsigned_abs();
                 let empty_looks = row.try_get::<Option<i64>, _>("number")?.unwrap_or(0).unsigned_abs();
+                let has_heartbeat = row.try_get::<Option<i64>, _>("message")?.is_some();
                 let retry_in = Duration::try_from_secs_f64(row.try_get("retry_in")?).unwrap_or_default();
                 let timing = Timing::split(row.try_get::<Option<&str>, _>("build")?.unwrap_or_default()).1;
                 Self::Retrying(
                     row.try_get("key")?,
-                    Retrying { failed_attempts, forgiven_attempts, empty_looks, retry_in, timing },
+                    Retrying { failed_attempts, forgiven_attempts, empty_looks, has_heartbeat, retry_in, timing },
                 )
             }
             b'u' => Self::Unrecorded(row.try_get("key")?, Checkpoint::from_row(row)?),
@@ -85,7 +86,10 @@ impl Entry {
 impl Store {
     /// Reads the input and history of a run that may be going on, from one snapshot.
     pub async fn load(&self, id: &str, run_id: uuid::Uuid) -> sqlx::Result<Loaded> {
-        let query = self.query(entries_of!("durable.read_history($1, $2)")).bind(id).bind(run_id);
+        let query = self
+            .query(entries_of!("durable.read_history($1, $2) WHERE attempt IS DISTINCT FROM -1"))
+            .bind(id)
+            .bind(run_id);
         let mut loaded = Loaded::default();
         self.large.rows::<Entry>(BULK_TIMEOUT, query).await?.into_iter().for_each(|entry| entry.add_to(&mut loaded));
         // Workers of format 1 call `read_history`, so it cannot have rows of a new kind. A finished run has stood at its end.
@@ -125,6 +129,15 @@ impl Store {
             FROM durable.read_checkpoint($1, $2, $3)";
         let query = self.query(sql).bind(&fence.id).bind(fence.run_id).bind(key);
         Ok(self.general.rows(BULK_TIMEOUT, query).await?.pop())
+    }
+
+    /// The cursor in the step's latest heartbeat, as JSON.
+    pub async fn read_cursor(&self, fence: &Fence, key: &str) -> sqlx::Result<Option<String>> {
+        let sql = "
+            SELECT (error->'cursor')::text FROM durable.failed_attempts
+            WHERE workflow_id = $1 AND run_id = $2 AND key = $3 AND attempt = 0";
+        let query = self.query(sql).bind(&fence.id).bind(fence.run_id).bind(key);
+        Ok(self.general.column(BULK_TIMEOUT, query).await?.pop().flatten())
     }
 
     /// Gives an existing checkpoint this number, unless it has one, and returns the checkpoint. Returns `None` if the

@@ -26,7 +26,7 @@ const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         breaking: false,
-        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests, tags),
+        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests, tags, stall_notices),
     },
 ];
 
@@ -45,12 +45,14 @@ const ROUTINES: &[&str] = files!("routines":
     queue_limits,
     kept_slots,
     slot_deadlocks,
+    stall_notices,
     hand_off,
     claim,
     start,
     debounce,
     schedules,
     polling,
+    heartbeats,
     record,
     tx_step,
     fenced_writes,

@@ -81,9 +81,9 @@ pub(crate) use runs::{ClaimState, RunState};
 pub(crate) use schedules::{SCHEDULES_PAGE, StoredSchedule, tick_id};
 pub(crate) use schema::Schema;
 pub(crate) use settings::Settings;
-pub(crate) use starts::{Found, NewRun, StartOptions};
+pub(crate) use starts::{CompareInputs, Found, NewRun, StartOptions};
 pub(crate) use tags::Tagged;
-pub(crate) use unrecorded::Unrecorded;
+pub(crate) use unrecorded::{Beginning, Unrecorded};
 pub(crate) use workers::{MONITOR_AT, TxState};
 
 use crate::model::micros;

@@ -134,6 +134,12 @@ impl Store {
         self.general.row(TIMEOUT, query).await.map(|(stalled,)| stalled)
     }
 
+    /// Takes a batch of the notices that runs of these workflows have stalled. Each has the run's id, its workflow and, if it is still
+    /// stalled, the reason.
+    pub async fn take_stall_notices(&self, names: &[&str]) -> sqlx::Result<Vec<(String, String, Option<String>)>> {
+        self.general.rows(TIMEOUT, self.query("SELECT * FROM durable.take_stall_notices($1)").bind(names)).await
+    }
+
     /// When the run finished, if it has.
     pub async fn finished_at(&self, id: &str) -> sqlx::Result<Option<i64>> {
         let query = self.query("SELECT durable.micros(finished_at) FROM durable.runs WHERE id = $1").bind(id);

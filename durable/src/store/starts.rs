@@ -31,14 +31,17 @@ const QUEUE_PLAIN: &str = "
 /// The same in a transaction of its own.
 pub(super) const QUEUE_PLAIN_ALONE: &str = "SELECT durable.insert_run($1, $2, $3, $4, $5, $6, $7)";
 
+/// Whether a stored input, and the one of a start that has found it, mean the same to the workflow.
+pub(crate) type CompareInputs = Box<dyn Fn(&str, &str) -> bool + Send + Sync>;
+
 pub(crate) struct NewRun {
     pub id: String,
     pub run_id: Uuid,
     pub name: Cow<'static, str>,
     pub placement: Placement,
     pub input: String,
-    /// Decodes a stored input as the workflow would, and encodes it again. `None` if the workflow's type is not known.
-    pub reencode: Option<fn(&str) -> Option<String>>,
+    /// `None` if the workflow's type is not known.
+    pub is_same_input: Option<CompareInputs>,
     pub trace: Option<String>,
     /// A run that has any of these options cannot be inserted in a batch.
     pub options: StartOptions,
@@ -55,10 +58,9 @@ impl NewRun {
     }
 
     /// Returns the stored input if the workflow would get this start's input from it, although it differs as JSON. That is so if
-    /// another build stored it, before a parameter or a field was added or removed.
+    /// another build stored it, before a parameter or a field was added or removed, or if it holds a secret.
     fn if_same_input(&self, stored: Option<String>) -> Option<String> {
-        stored
-            .filter(|stored| self.reencode.and_then(|reencode| reencode(stored)).is_some_and(|json| json == self.input))
+        stored.filter(|stored| self.is_same_input.as_ref().is_some_and(|is_same| is_same(stored, &self.input)))
     }
 
     /// The signals as `complete_start` takes them. Their deduplication keys are the same in every try of this start, so a

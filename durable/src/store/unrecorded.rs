@@ -2,12 +2,16 @@
 //!
 //! The step has had its effect, so its outcome must outlast a stall. It is saved as text, in small parts, in a table of its
 //! own. That needs nothing of the table of checkpoints, and no statement that is large or that parses JSON.
+//!
+//! An at-most-once step uses the same table. Before it begins, the failure `Interrupted` is saved as its outcome, under a
+//! [`Beginning`] in place of a token. So that is what a later pass records, unless the step's real outcome has been recorded or saved.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::connections::TIMEOUT;
 use super::{StepWrite, Store, Write};
 use crate::model::{Content, Fence};
+use crate::{Failure, FailureKind};
 
 const PART_BYTES: usize = 256 << 10;
 
@@ -30,7 +34,41 @@ impl<'a> Unrecorded<'a> {
     }
 }
 
+/// Names one beginning of an at-most-once step. It is random, so that taking one back can never take back another.
+#[derive(Clone, Copy)]
+pub(crate) struct Beginning(i64);
+
+impl Beginning {
+    pub fn new() -> Self {
+        Self(uuid::Uuid::new_v4().as_u64_pair().1.cast_signed() | i64::MIN)
+    }
+}
+
 impl Store {
+    /// Records that an at-most-once step is about to begin. Returns false if the fence is stale.
+    pub async fn note_beginning(
+        &self,
+        step: &StepWrite,
+        fingerprint: Option<i64>,
+        it: Beginning,
+    ) -> sqlx::Result<bool> {
+        let message = "the step began and was cut off, and is not run again because it is `at_most_once`";
+        let (fence, failure) = (&step.fence, Failure::permanent(Failure::new(FailureKind::Interrupted, message)));
+        let query = self.query("SELECT durable.note_beginning($1, $2, $3, $4, $5, $6, $7, $8)");
+        let query = query.bind(&fence.id).bind(fence.token).bind(fence.run_id).bind(&*step.key).bind(it.0);
+        let query = query.bind(failure.to_json()).bind(fingerprint).bind(step.build());
+        self.general.row(TIMEOUT, query).await.map(|(is_held,)| is_held)
+    }
+
+    /// Takes a beginning back, once the step may run again or has its checkpoint.
+    pub async fn forget_beginning(&self, fence: &Fence, key: &str, it: Beginning) -> sqlx::Result<()> {
+        let sql = "
+            DELETE FROM durable.unrecorded USING durable.begin_call()
+            WHERE workflow_id = $1 AND run_id = $2 AND key = $3 AND token = $4";
+        let query = self.query(sql).bind(&fence.id).bind(fence.run_id).bind(key).bind(it.0);
+        self.general.any(TIMEOUT, query).await.map(drop)
+    }
+
     /// Saves the parts of the outcome that have not been saved yet.
     pub(super) async fn save_unrecorded(&self, write: &Write, outcome: &Unrecorded<'_>) -> sqlx::Result<()> {
         let Write::Checkpoint { step: step @ StepWrite { fence, .. }, fingerprint, .. } = write else { return Ok(()) };
@@ -61,8 +99,8 @@ impl Store {
         let sql = "
             SELECT kind, part, is_last FROM durable.unrecorded
             WHERE workflow_id = $1 AND run_id = $2 AND key = $3 AND first_byte = $4 AND token = (
-                SELECT pg_catalog.min(token) FROM durable.unrecorded
-                WHERE workflow_id = $1 AND run_id = $2 AND key = $3 AND is_last)";
+                SELECT token FROM durable.unrecorded
+                WHERE workflow_id = $1 AND run_id = $2 AND key = $3 AND is_last ORDER BY token < 0, token LIMIT 1)";
         let mut text = String::new();
         loop {
             let query = self.query(sql).bind(&fence.id).bind(fence.run_id).bind(key).bind(text.len() as i64);
@@ -86,9 +124,11 @@ impl Store {
     /// deleted with their run.
     pub(super) async fn forget_unrecorded(&self, fence: &Fence, outcome: &Unrecorded<'_>) {
         if outcome.is_saved() || outcome.saved_bytes.load(Relaxed) > 0 {
-            let query =
-                self.query("DELETE FROM durable.unrecorded WHERE workflow_id = $1 AND run_id = $2 AND key = $3");
-            let query = query.bind(&fence.id).bind(fence.run_id).bind(outcome.key);
+            // It is fenced, because after a retry of the run the rows may be another pass's.
+            let sql = "
+                DELETE FROM durable.unrecorded USING durable.hold($1, $4) AS held
+                WHERE workflow_id = $1 AND run_id = $2 AND key = $3 AND held IS NOT NULL";
+            let query = self.query(sql).bind(&fence.id).bind(fence.run_id).bind(outcome.key).bind(fence.token);
             let _ = self.general.any(TIMEOUT, query).await;
         }
     }

@@ -105,6 +105,7 @@ impl Kit {
     ) -> Result<Vec<Boundary>, Breach> {
         self.settle().await.map_err(|error| Breach { boundary: None, cause: error.to_string() })?;
         self.controls.steps.lock().values_mut().for_each(|script| script.executions = 0);
+        self.controls.children.lock().values_mut().for_each(super::children::Script::forget_starts);
         *self.controls.scenario_run.lock() = Some(ScenarioRun { target, ..ScenarioRun::default() });
         let result = AssertUnwindSafe(scenario(&format!("trial-{}", Uuid::new_v4().simple()))).catch_unwind().await;
         let ScenarioRun { target, passed, .. } = self.controls.scenario_run.lock().take().unwrap_or_default();

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | skip a wait | [`Kit::advance`] |
 //! | replace a step, make it fail, or count it | [`Kit::step`] |
+//! | stand in for a child workflow | [`Kit::child`] |
 //! | crash at every boundary | [`Kit::crash_everywhere`] |
 //! | check a build against runs in flight | [`ReplayCheck`] |
 //! | check names and types against the last release's, with no database | [`Manifest`] |
@@ -30,6 +31,7 @@
 
 // This folder is a top layer. It may use `engine` and every layer below it.
 
+mod children;
 mod clock;
 mod crashes;
 mod manifest;
@@ -42,6 +44,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+pub use children::ChildControl;
 pub use crashes::{Boundary, Breach};
 pub use manifest::{Change, Manifest, ManifestReport};
 use parking_lot::Mutex;
@@ -49,9 +52,10 @@ pub use replay::ReplayCheck;
 pub use replay_report::{Finding, Group, Prospect, ReplayReport};
 pub use steps::StepControl;
 
+use crate::model::NewChild;
 use crate::worker::Worker;
-pub use crate::workflow::hooks::Moment;
-use crate::workflow::hooks::{Hooks, Substitute};
+pub use crate::workflow::controls::Moment;
+use crate::workflow::controls::{Substitute, TestControls};
 use crate::{Builder, Engine, Error};
 
 /// An engine under a test's control. It is the only worker on its database, which must be the test's own.
@@ -61,19 +65,21 @@ pub struct Kit {
     controls: Arc<Controls>,
 }
 
-/// What the test has asked for, which the worker consults through [`Hooks`].
+/// What the test has asked for, which the worker consults through [`TestControls`].
 #[derive(Default)]
 struct Controls {
     worker: OnceLock<Weak<Worker>>,
     /// The script for each step, by the step's name.
     steps: Mutex<HashMap<String, steps::Script>>,
+    /// The script for each child, by the name of its workflow.
+    children: Mutex<HashMap<&'static str, children::Script>>,
     scenario_run: Mutex<Option<crashes::ScenarioRun>>,
 }
 
 impl Kit {
     /// Migrates the database, gives it a clock that can be moved, and launches the engine.
     ///
-    /// The builder's lease and poll interval are overruled. No run waits in memory, so every wait is followed by a
+    /// The builder's lease, poll interval and `poll_only` are overruled, and no `#[state]` is looked for until a step needs it. No run waits in memory, so every wait is followed by a
     /// replay, which shows up nondeterminism.
     ///
     /// # Errors
@@ -81,6 +87,10 @@ impl Kit {
     /// As for [`Builder::launch`], and if no workflow is registered. A database that already has runs or workers
     /// and has never had a kit is refused, since it may be a real one.
     pub async fn launch(builder: Builder) -> Result<Self, Error> {
+        let no_workflow = || Error::config("a test kit needs a workflow registered");
+        if !builder.has_workflows() {
+            return Err(no_workflow());
+        }
         let store = builder.store()?;
         let installed = async {
             if store.retry_briefly(|| store.test_clock_status()).await? == (false, true) {
@@ -97,11 +107,13 @@ impl Kit {
         installed?;
 
         let controls = Arc::new(Controls::default());
+        // The kit is the only worker, so it needs no connections for NOTIFY and LISTEN.
+        let builder = builder.register::<children::stand_in>().poll_only(true);
         let mut builder =
             builder.lease(Duration::from_hours(24)).poll_interval(Duration::from_millis(20)).waiting_in_memory(0);
-        builder.hooks = Some(controls.clone());
+        builder.controls = Some(controls.clone());
         let engine = builder.launch().await?;
-        let worker = engine.worker().cloned().ok_or_else(|| Error::config("a test kit needs a workflow registered"))?;
+        let worker = engine.worker().cloned().ok_or_else(no_workflow)?;
         controls.worker.get_or_init(|| Arc::downgrade(&worker));
         Ok(Self { engine, worker, controls })
     }
@@ -112,9 +124,13 @@ impl Kit {
     }
 }
 
-impl Hooks for Controls {
+impl TestControls for Controls {
     fn substitute(&self, step: &str) -> Option<Substitute> {
         self.steps.lock().get_mut(step)?.substitute()
+    }
+
+    fn substitute_child(&self, id: &str, child: &NewChild) -> Option<NewChild> {
+        self.children.lock().entry(child.name).or_default().substitute(id, child)
     }
 
     fn crashes_at(&self, workflow: &'static str, key: &str, moment: Moment) -> bool {

@@ -99,7 +99,8 @@ impl ReplayCheck {
         let History { id, run_id, workflow: name, scheduled_for, .. } = history;
         let Some(workflow) = self.registered(name, report) else { return };
         let fence = Arc::new(Fence { id: id.clone(), run_id: *run_id, token: 0, worker: 0, build: self.build.clone() });
-        report.add(id, name, dry_replay(workflow, &self.environment, fence, history.to_loaded(), *scheduled_for));
+        let replay = || dry_replay(workflow, &self.environment, fence, history.to_loaded(), *scheduled_for);
+        report.add(id, name, self.environment.encoding.keys.apply(replay));
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::Kit;
 use crate::round_trip::{self, MAX_SIZE_LIMIT};
-use crate::workflow::hooks::Substitute;
+use crate::workflow::controls::Substitute;
 use crate::{Failure, RoundTrip};
 
 /// What a test has arranged for the steps of one name.
@@ -64,7 +64,7 @@ impl StepControl<'_> {
     /// If the value cannot be stored.
     #[track_caller]
     pub fn returns<T: RoundTrip>(&self, value: T) -> &Self {
-        match round_trip::encode(&value, MAX_SIZE_LIMIT) {
+        match self.kit.engine.encoding().keys.apply(|| round_trip::encode(&value, MAX_SIZE_LIMIT)) {
             Ok(json) => self.edit(|script| script.then = Some(Substitute::Value(json.into()))),
             Err(refusal) => panic!("the value for step {:?} cannot be stored: {refusal}", self.name),
         }

@@ -159,7 +159,8 @@ impl Worker {
         self.held.lock().insert(claim.token, waker.clone());
         let held_run = HeldRun { worker: self.clone(), token: claim.token, residency: Residency::new(slot) };
         let span = trace::pass_span(&claim);
-        let meter = meters::Pass::begin(self.registry.get(&claim.name).map_or("", |it| it.name), claim.waited);
+        let workflow = self.registry.get(&claim.name).map_or("", |it| it.name);
+        let meter = meters::Pass::begin(workflow, claim.waited);
         let (completed, completion) = watch::channel(None);
         let task = async move {
             let worker = held_run.worker.clone();
@@ -168,6 +169,9 @@ impl Worker {
                 () = lease.lost.cancelled() => None,
                 release = pass::run_pass(&worker, &lease, &held_run.residency, &waker, claim) => release,
             };
+            if let Some(Release::Failed(failure)) = &release {
+                worker.report_failure(waker.id.clone(), workflow, failure);
+            }
             // Free the slot first, so that a caller who gets the result can use it at once.
             drop(held_run);
             trace::note_release(release.as_ref());
@@ -193,7 +197,7 @@ impl Worker {
                 worker.wakeups.schedules.notify_one();
             }
         };
-        self.runtime.spawn(task.instrument(span));
+        self.runtime.spawn(self.environment.encoding.keys.apply_to(task).instrument(span));
         completion
     }
 }

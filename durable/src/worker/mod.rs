@@ -5,7 +5,9 @@
 
 mod claim;
 mod crash_loop;
+mod incidents;
 mod lease;
+mod missing_states;
 mod pass;
 mod registry;
 mod retention;
@@ -26,15 +28,17 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock, Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 pub(crate) use claim::{Completion, Reservation};
 use lease::Lease;
+pub(crate) use missing_states::check_states;
 #[cfg(feature = "testing")]
 pub(crate) use pass::dry_replay::dry_replay;
 #[cfg(feature = "testing")]
 pub(crate) use registry::Registered;
 pub(crate) use registry::Registry;
-pub use registry::{STEP_NAMES, StepFunction};
+pub use registry::{INLINE_STEPS, STEP_NAMES, StepFunction, StepSite};
 pub(crate) use retention::purge;
 use runtime_nudge::RuntimeNudge;
 pub(crate) use wakeups::{Wakeup, Wakeups};
@@ -98,6 +102,8 @@ pub(crate) struct Worker {
     polling: RwLock<()>,
     /// Notified when a claim's reply is lost, so that the audit looks for the runs that it may have claimed.
     audit: Notify,
+    /// The calls of hooks that a shutdown waits for, as it does for passes.
+    reports: TaskTracker,
     /// Fires when a shutdown begins. Passes then begin nothing more, and release their runs.
     draining: CancellationToken,
     stopped: CancellationToken,
@@ -125,6 +131,7 @@ impl Worker {
             claiming: Arc::default(),
             polling: RwLock::default(),
             audit: Notify::new(),
+            reports: TaskTracker::new(),
             draining: CancellationToken::new(),
             stopped: CancellationToken::new(),
             store,
@@ -164,6 +171,7 @@ impl Worker {
             () = self.relay_wakes() => {}
             () = self.wakeups.listen(self.settings.lease.max(Duration::from_secs(1))) => {}
             () = self.run_schedules() => {}
+            () = self.report_stalls() => {}
             () = self.end_slot_deadlocks() => {}
             () = self.enforce_retention() => {}
             () = self.store.connections.application.close_event() => {
@@ -196,10 +204,12 @@ impl Worker {
         self.settings.queues.as_deref()
     }
 
-    /// Waits until the passes have ended, by taking every slot and every place in memory for good.
+    /// Waits until the passes have ended, by taking every slot and every place in memory for good, and then for the hooks.
     async fn wait_for_passes(&self) {
         self.slots.acquire_many(self.settings.concurrency).await.into_iter().for_each(|all| all.forget());
         self.residents.acquire_many(self.settings.residents).await.into_iter().for_each(|all| all.forget());
+        self.reports.close();
+        self.reports.wait().await;
     }
 
     pub fn health(&self) -> Health {

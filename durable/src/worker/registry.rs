@@ -6,9 +6,10 @@ use std::sync::LazyLock;
 
 use futures_util::future::BoxFuture;
 
-use crate::model::{Release, Stall};
+use crate::model::{Release, Stall, context};
 use crate::replay::Rules;
 use crate::round_trip::private::{Shapes, StoredShape};
+use crate::workflow::{CallSite, States};
 use crate::{Ctx, Error, FailureKind, Workflow};
 
 /// What is known of a step function without calling it.
@@ -18,7 +19,29 @@ pub struct StepFunction {
     pub name: &'static str,
     /// Gives the stored shape of its result. `None` if that depends on a generic parameter.
     pub describe: Option<fn(&mut Shapes) -> StoredShape>,
+    pub site: StepSite,
 }
+
+/// Where a step is written, and which states it takes.
+#[derive(Debug)]
+pub struct StepSite {
+    /// As in a [`CallSite`].
+    pub function: &'static str,
+    /// The module that it is in.
+    pub module: &'static str,
+    /// The name of a type that is declared inside the step, which has the path of the function or method in it.
+    pub path: fn() -> &'static str,
+    /// Whether it is a method, whose `self` is a state too.
+    pub is_method: bool,
+    /// Gives the type of one of its other states that is missing. Those that depend on a generic parameter are not looked for.
+    pub missing_state: fn(&States) -> Option<&'static str>,
+}
+
+/// Every inline step in the executable that takes a state.
+#[durable_postgres_macros::versioned]
+#[linkme::distributed_slice]
+#[allow(unsafe_code, reason = "the slice is gathered by the linker, from a section of its own")]
+pub static INLINE_STEPS: [StepSite];
 
 /// Every step function in the executable.
 ///
@@ -37,7 +60,10 @@ pub(crate) struct Registry {
 
 pub(crate) struct Registered {
     pub name: &'static str,
-    identity: (TypeId, &'static str),
+    /// Its type, and the name of that, which is also the path of its function.
+    pub identity: (TypeId, &'static str),
+    pub module: &'static str,
+    pub calls: &'static [CallSite],
     pub rules: Rules,
     pub keeps_history: bool,
     /// Makes the workflow's future, from its context, its stored input and the size limit.
@@ -48,6 +74,12 @@ impl Registry {
     pub fn add<W: Workflow>(&mut self) -> Result<(), Error> {
         let identity = (TypeId::of::<W>(), type_name::<W>());
         match self.workflows.get(W::NAME) {
+            _ if W::IS_DECLARATION => {
+                return Err(Error::config(format!(
+                    "`{}` only declares a workflow: register the function that `implements` it",
+                    identity.1
+                )));
+            }
             Some(other) if other.identity == identity => {}
             Some(other) => {
                 return Err(Error::config(format!(
@@ -60,10 +92,9 @@ impl Registry {
             None => {
                 let rules =
                     Rules { is_strict: W::IS_STRICT, retired: W::RETIRED, inline_steps: W::INLINE_STEPS, is_function };
-                self.workflows.insert(
-                    W::NAME,
-                    Registered { name: W::NAME, identity, rules, keeps_history: W::KEEPS_HISTORY, run: run::<W> },
-                );
+                let (name, module, calls, keeps_history) = (W::NAME, W::MODULE, W::CALLS, W::KEEPS_HISTORY);
+                self.workflows
+                    .insert(name, Registered { name, identity, module, calls, rules, keeps_history, run: run::<W> });
                 self.names.push(W::NAME);
             }
         }
@@ -82,7 +113,9 @@ fn is_function(name: &str) -> bool {
 
 fn run<W: Workflow>(mut cx: Ctx<'static>, input: String, size_limit: usize) -> BoxFuture<'static, Release> {
     Box::pin(async move {
-        let input = match (W::INPUT.decode)(&{ input }) {
+        let (parameters, context) = context::split(input);
+        context.into_iter().for_each(|context| cx.set_context(context));
+        let input = match (W::INPUT.decode)(&{ parameters }) {
             Ok(input) => input,
             Err(why) => {
                 return Release::Stalled(Stall::mismatch(&format!(

@@ -19,7 +19,7 @@ const RUNS_PER_READ: usize = 2_000;
 /// How the worker tells a pass that its run's row has changed: the run has been woken or lost, or must yield its slot.
 #[derive(Default)]
 pub(super) struct PassWaker {
-    id: String,
+    pub id: String,
     /// The highest value that the run's wake counter has been seen to have. If it rises, there may be new messages.
     wakes: AtomicI64,
     lost: AtomicBool,

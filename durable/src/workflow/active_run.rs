@@ -1,26 +1,27 @@
 //! A run that is in this worker's memory, as its workflow and its pass both see it.
 
-use std::any::{Any, TypeId};
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::Grant;
-use super::hooks::{Hooks, Moment};
+use super::controls::{Moment, TestControls};
+use super::{AnyHooks, Grant, States};
 use crate::model::current_workflow::CurrentWorkflow;
-use crate::model::{Fence, Stall};
+use crate::model::{Encoding, Fence, Stall};
 use crate::replay::{History, Outcome, ReplayState, Request, Task};
 use crate::store::{Publisher, Store};
 
 /// What all passes of one engine share.
 pub(crate) struct Environment {
-    pub states: HashMap<TypeId, Arc<dyn Any + Send + Sync>>,
-    pub size_limit: usize,
+    pub states: States,
+    pub encoding: Encoding,
     pub history_limit: usize,
     pub store: Arc<Store>,
-    pub hooks: Option<Arc<dyn Hooks>>,
+    /// The outermost comes first.
+    pub hooks: Vec<Arc<dyn AnyHooks>>,
+    pub controls: Option<Arc<dyn TestControls>>,
     /// The names of the tx steps whose bodies seem to switch to a Postgres role that cannot write their checkpoints.
     pub role_setters: Mutex<HashSet<String>>,
 }
@@ -33,6 +34,12 @@ pub(crate) struct ActiveRun {
     pub scheduled_for: Option<i64>,
     /// Whether the run has a parent, which may be waiting for it to end.
     pub is_child: bool,
+    /// Whether this is a dry replay, in which nothing is done for real.
+    pub is_dry: bool,
+    /// The run's context as JSON, if it has one. It is set before the workflow is first polled.
+    pub context: OnceLock<Arc<str>>,
+    /// The cursor in the latest heartbeat of each step that is under way, by key.
+    pub cursors: Mutex<HashMap<Arc<str>, Arc<str>>>,
     /// Whether the workflow has failed with compensations to run.
     pub has_compensations: AtomicBool,
     pub replay: ReplayState<Grant>,
@@ -57,6 +64,9 @@ impl ActiveRun {
             workflow,
             scheduled_for,
             is_child: false,
+            is_dry: false,
+            context: OnceLock::new(),
+            cursors: Mutex::default(),
             has_compensations: false.into(),
             replay,
             publisher,
@@ -73,7 +83,7 @@ impl ActiveRun {
 
     /// Whether the test kit has just crashed the worker, at this moment of the step with this key.
     pub(super) fn crashes_at(&self, key: &str, moment: Moment) -> bool {
-        self.environment.hooks.as_ref().is_some_and(|hooks| hooks.crashes_at(self.workflow, key, moment))
+        self.environment.controls.as_ref().is_some_and(|controls| controls.crashes_at(self.workflow, key, moment))
     }
 }
 

@@ -3,13 +3,17 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::ActiveRun;
+use super::blocked::Writing;
+use super::execution::ExecutionFacts;
+use super::{ActiveRun, Step};
 use crate::model::Fence;
+use crate::round_trip::SecretKeys;
 use crate::store::{Publication, Unpublished};
 use crate::{Failure, Topic};
 
@@ -17,11 +21,13 @@ use crate::{Failure, Topic};
 pub struct Attempt {
     fence: Arc<Fence>,
     /// `None` in a test.
-    run: Option<Arc<ActiveRun>>,
-    key: Arc<str>,
+    pub(super) run: Option<Arc<ActiveRun>>,
+    pub(super) key: Arc<str>,
     /// The highest number among the outcomes that the step's call can have used.
-    seen: i64,
-    number: u32,
+    pub(super) seen: i64,
+    pub(super) execution: ExecutionFacts,
+    /// The cursor in the last heartbeat before this execution, as JSON.
+    pub(super) cursor: Option<Arc<str>>,
     cancelled: CancellationToken,
     idempotency_key: OnceLock<String>,
     /// For each topic, a random id for this execution, and how many values the execution has published.
@@ -29,31 +35,27 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub(super) fn new(
-        run: &Arc<ActiveRun>,
-        key: Arc<str>,
-        seen: i64,
-        number: u32,
-        cancelled: CancellationToken,
-    ) -> Self {
+    pub(super) fn new<T>(Step { run, key, seen, shielded, .. }: &Step<T>, execution: ExecutionFacts) -> Self {
         Self {
             fence: run.fence.clone(),
             run: Some(run.clone()),
-            key,
-            seen,
-            number,
-            cancelled,
+            key: key.clone(),
+            seen: *seen,
+            execution,
+            cursor: run.cursors.lock().get(key).cloned(),
+            cancelled: if *shielded { CancellationToken::new() } else { run.replay.cancellation() },
             idempotency_key: OnceLock::new(),
             published: Mutex::default(),
         }
     }
 
     /// An attempt with this number at a step of an imaginary run, for calling a step's `body` in a test. It is
-    /// never cancelled, and what it publishes goes nowhere.
+    /// never cancelled, it has no context, and its progress and its heartbeats go nowhere.
     pub fn for_test(number: u32) -> Self {
         let fence = Arc::new(Fence { id: "test".into(), run_id: Uuid::nil(), token: 0, worker: 0, build: "".into() });
-        let (cancelled, idempotency_key, published) = Default::default();
-        Self { fence, run: None, key: "test".into(), seen: 0, number, cancelled, idempotency_key, published }
+        let (cursor, timing, blocked, cancelled, idempotency_key, published) = Default::default();
+        let execution = ExecutionFacts { attempt: number, began: Instant::now(), timing, is_tx: false, blocked };
+        Self { fence, run: None, key: "test".into(), seen: 0, execution, cursor, cancelled, idempotency_key, published }
     }
 
     /// Waits until the run is cancelled, and gives the failure to return if the step chooses to stop.
@@ -95,8 +97,7 @@ impl Attempt {
         topic: Topic<T>,
         value: T,
     ) -> impl Future<Output = Result<(), Failure>> + Send + use<'_, T> {
-        let limit = self.run.as_ref().map_or(usize::MAX, |run| run.environment.size_limit);
-        let encoded = (topic.codec.encode)(&value, limit);
+        let encoded = self.encode(|size_limit| (topic.codec.encode)(&value, size_limit));
         let topic = topic.name;
         async move {
             let value = encoded
@@ -107,9 +108,10 @@ impl Attempt {
                 let mut published = self.published.lock();
                 let next = published.entry(topic).or_insert_with(|| (Uuid::new_v4().as_u64_pair().1.cast_signed(), 0));
                 let (execution, sequence) = std::mem::replace(next, (next.0, next.1 + 1));
-                let (value, key, attempt) = (value.into(), self.key.clone(), Some(self.number));
+                let (value, key, attempt) = (value.into(), self.key.clone(), Some(self.number()));
                 run.publisher.publish(Publication { topic, value, key, attempt, execution, sequence })
             };
+            let _writing = self.execution.blocked.as_ref().map(|blocked| Writing::begin(blocked, false));
             match written.await {
                 Ok(()) => {}
                 // The pass is about to be dropped.
@@ -118,6 +120,14 @@ impl Attempt {
                 Err(Unpublished::Stalled(stall)) => run.replay.stall_as(stall),
             }
             Ok(())
+        }
+    }
+
+    /// Calls `encode` with the engine's size limit and keys. A step may use its attempt on another thread than the pass's.
+    pub(super) fn encode<T>(&self, encode: impl FnOnce(usize) -> T) -> T {
+        match self.run.as_ref().map(|run| &run.environment.encoding) {
+            Some(encoding) => encoding.keys.apply(|| encode(encoding.size_limit)),
+            None => SecretKeys::throwaway().apply(|| encode(usize::MAX)),
         }
     }
 
@@ -138,7 +148,7 @@ impl Attempt {
     /// transaction met a conflict, is made again under the same number. A look that finds nothing has not failed, so the
     /// next has the same number too.
     pub fn number(&self) -> u32 {
-        self.number
+        self.execution.attempt
     }
 
     /// The step's key, such as `charge#2`.
@@ -160,7 +170,7 @@ impl Attempt {
 impl fmt::Debug for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut attempt = f.debug_struct("Attempt");
-        attempt.field("workflow_id", &self.fence.id).field("key", &self.key).field("number", &self.number);
+        attempt.field("workflow_id", &self.fence.id).field("key", &self.key).field("number", &self.number());
         attempt.finish_non_exhaustive()
     }
 }

@@ -10,10 +10,10 @@ use futures_util::future::BoxFuture;
 use super::{Ctx, Step};
 use crate::model::placement::{Placement, placement_methods};
 use crate::model::tags::{Tags, tag_method};
-use crate::model::{CANCEL, CHILD, NewChild, Outgoing, ParentLink};
+use crate::model::{CANCEL, CHILD, NewChild, Outgoing, ParentLink, context};
 use crate::replay::{Task, Wait};
 use crate::round_trip::Codec;
-use crate::{Failure, Workflow};
+use crate::{Failure, Refusal, RoundTrip, Workflow};
 
 /// A child that is about to be started, from a workflow's `child`. Await it for the child's result.
 ///
@@ -37,6 +37,8 @@ pub struct StartChild<'a, 'run, W: Workflow> {
     input: W::Input,
     placement: Placement,
     tags: Tags,
+    /// `None` for the parent's.
+    context: Option<Result<String, Refusal>>,
 }
 
 /// A child that has been started, from [`StartChild::start`].
@@ -48,20 +50,27 @@ pub struct Child<W> {
 
 impl<'a, 'run, W: Workflow> StartChild<'a, 'run, W> {
     pub(crate) fn new(cx: &'a mut Ctx<'run>, input: W::Input) -> Self {
-        Self { cx, input, placement: Placement::default(), tags: Tags::default() }
+        Self { cx, input, placement: Placement::default(), tags: Tags::default(), context: None }
     }
 
     placement_methods!();
     tag_method!(tags);
 
+    /// Gives the child this [context](crate::Start::context) in place of the parent's.
+    pub fn context<C: RoundTrip>(mut self, context: C) -> Self {
+        self.context = Some(context::encode(&context));
+        self
+    }
+
     /// Starts the child, and leaves waiting for it until later.
     ///
     /// # Errors
     ///
-    /// If the parent is cancelled, or the queue's name, the limit key or a tag is not valid. An input that cannot be stored
+    /// If the parent is cancelled, or the queue's name, the limit key or a tag is not valid. An input or a context that cannot be stored
     /// stalls the parent.
     pub async fn start(self) -> Result<Child<W>, Failure> {
-        start_attached(self.cx, self.input, self.placement, self.tags).await
+        let link = if self.cx.shielded { ParentLink::Shielded } else { ParentLink::Attached };
+        Ok(Child { id: self.start_as(link).await?, workflow: PhantomData })
     }
 
     /// Starts a child that lives on its own, and returns its id.
@@ -70,39 +79,20 @@ impl<'a, 'run, W: Workflow> StartChild<'a, 'run, W> {
     ///
     /// As for [`start`](Self::start).
     pub async fn detach(self) -> Result<String, Failure> {
-        start::<W>(self.cx, self.input, self.placement, self.tags, ParentLink::Detached).await
+        self.start_as(ParentLink::Detached).await
     }
-}
 
-async fn start_attached<W: Workflow>(
-    cx: &mut Ctx<'_>,
-    input: W::Input,
-    placement: Placement,
-    tags: Tags,
-) -> Result<Child<W>, Failure> {
-    let link = if cx.shielded { ParentLink::Shielded } else { ParentLink::Attached };
-    Ok(Child { id: start::<W>(cx, input, placement, tags, link).await?, workflow: PhantomData })
-}
-
-async fn start<W: Workflow>(
-    cx: &mut Ctx<'_>,
-    input: W::Input,
-    placement: Placement,
-    tags: Tags,
-    link: ParentLink,
-) -> Result<String, Failure> {
-    placement.check().and(tags.check()).map_err(Failure::permanent)?;
-    let input = cx.encode(W::INPUT, input, || format!("the input of child `{}`", W::NAME)).await;
-    let fingerprint = super::fingerprint(W::NAME, &input);
-    let task = Task::Child(Arc::new(NewChild {
-        name: W::NAME,
-        input,
-        link,
-        trace: crate::telemetry::trace::current(),
-        placement,
-        tags,
-    }));
-    Step::new(cx, &format!("@child:{}", W::NAME), task, Codec::new(), fingerprint).outcome().await
+    async fn start_as(self, link: ParentLink) -> Result<String, Failure> {
+        let Self { cx, input, placement, tags, context } = self;
+        placement.check().and(tags.check()).map_err(Failure::permanent)?;
+        let parameters = cx.encode(W::INPUT, input, || format!("the input of child `{}`", W::NAME)).await;
+        let context = cx.or_stall(context.transpose(), || format!("the context of child `{}`", W::NAME)).await;
+        let fingerprint = super::fingerprint(W::NAME, &parameters);
+        let input = context::join(parameters, context.or_else(|| cx.context_to_pass_on()).as_deref());
+        let trace = crate::telemetry::trace::current();
+        let task = Task::Child(Arc::new(NewChild { name: W::NAME, input, link, trace, placement, tags }));
+        Step::new(cx, &format!("@child:{}", W::NAME), task, Codec::new(), fingerprint).outcome().await
+    }
 }
 
 impl<'a, W: Workflow> IntoFuture for StartChild<'a, '_, W> {
@@ -110,8 +100,8 @@ impl<'a, W: Workflow> IntoFuture for StartChild<'a, '_, W> {
     type IntoFuture = BoxFuture<'a, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { cx, input, placement, tags } = self;
-        Box::pin(async move { start_attached::<W>(cx, input, placement, tags).await?.result(cx).await })
+        let Self { cx, input, placement, tags, context } = self;
+        Box::pin(async move { StartChild::<W> { cx, input, placement, tags, context }.start().await?.result(cx).await })
     }
 }
 
@@ -167,7 +157,7 @@ impl<W: Workflow> Child<W> {
 /// Asks the pass to end and to queue the run again, with this input and an empty history. Never returns.
 pub(crate) async fn continue_as_new<W: Workflow, T>(cx: &mut Ctx<'_>, input: W::Input) -> T {
     let input = cx.encode(W::INPUT, input, || format!("the input with which `{}` continues", W::NAME)).await;
-    cx.run.replay.continue_as(W::NAME, input);
+    cx.run.replay.continue_as(W::NAME, context::join(input, cx.context_to_pass_on().as_deref()));
     pending().await
 }
 

@@ -4,6 +4,17 @@ use crate::round_trip::Codec;
 use crate::round_trip::private::{Shapes, StoredShape};
 use crate::{Ctx, Failure};
 
+/// A call in a workflow's body, as it is written.
+#[derive(Debug)]
+pub struct CallSite {
+    /// The module or the type before the function's name, if there is one.
+    pub qualifier: Option<&'static str>,
+    /// The function's name or, for an inline step, `let` and the step's name.
+    pub function: &'static str,
+    /// Whether every run that completes has made the call.
+    pub is_certain: bool,
+}
+
 /// A workflow, as a type. [`#[workflow]`](macro@crate::workflow) declares one beside the function, under
 /// the function's name. It is not meant to be implemented by hand.
 #[diagnostic::on_unimplemented(
@@ -39,6 +50,18 @@ pub trait Workflow: 'static {
 
     #[doc(hidden)]
     const KEEPS_HISTORY: bool;
+
+    /// Whether it has only been declared, and so cannot be run.
+    #[doc(hidden)]
+    const IS_DECLARATION: bool;
+
+    /// The module that it is written in.
+    #[doc(hidden)]
+    const MODULE: &'static str;
+
+    /// The calls in its body that may be of steps.
+    #[doc(hidden)]
+    const CALLS: &'static [CallSite];
 
     /// The stored shapes of its input and its output.
     #[doc(hidden)]

@@ -1,32 +1,46 @@
 //! One execution of a step's body, inside the workflow's future.
 
-use std::any::{TypeId, type_name};
+use std::any::type_name;
 use std::future::{pending, poll_fn};
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Instant;
 
 use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
 use tokio::task::coop::has_budget_remaining;
 
-use super::hooks::Moment;
-use super::{Attempt, Step, TxGrant};
-use crate::model::{Stall, current_workflow, text};
+use super::controls::Moment;
+use super::{Attempt, Blocked, Step, TxGrant, hooks, missing_state};
+use crate::model::{Stall, Timing, context, current_workflow, text};
 use crate::store::Fault;
 use crate::telemetry::trace;
-use crate::{Failure, FailureKind};
+use crate::{Failure, FailureKind, RoundTrip};
 
 /// A supervisor's permission for one execution of a step's body. The supervisor withdraws it by dropping the receiver
 /// of `reply`.
 pub(crate) struct Grant {
     pub attempt: u32,
+    pub timing: Timing,
     pub tx: Option<TxGrant>,
+    /// `None` unless the step has a time limit.
+    pub blocked: Option<watch::Sender<Blocked>>,
     pub reply: oneshot::Sender<Report>,
     pub phase: watch::Sender<Phase>,
     /// Checked when the step picks up the grant, which can be long after it was given.
     pub may_begin: MayBegin,
+}
+
+/// What an [`Attempt`] and a checkpoint need to know of an execution. Most of it comes from the [`Grant`].
+#[derive(Clone)]
+pub(super) struct ExecutionFacts {
+    pub attempt: u32,
+    pub began: Instant,
+    pub timing: Timing,
+    pub is_tx: bool,
+    pub blocked: Option<watch::Sender<Blocked>>,
 }
 
 /// Returns whether the worker may still begin an effect: its lease is good, and it is not shutting down.
@@ -88,6 +102,10 @@ pub(crate) enum Report {
 }
 
 impl Report {
+    pub(super) fn of_failure(failed: AttemptFailure) -> Self {
+        failed.failure.stall().cloned().map_or(Self::Failed(failed), Self::Stall)
+    }
+
     /// A one-word label for spans and metrics.
     pub fn outcome(&self) -> &'static str {
         match self {
@@ -115,71 +133,94 @@ pub struct Execution<'s, T> {
 /// a transaction borrows the connection.
 pub struct BodyRunner<'s, T> {
     pub(super) step: &'s Step<T>,
-    pub(super) attempt: u32,
+    pub(super) facts: ExecutionFacts,
     pub(super) report: Option<Report>,
     reply: Option<oneshot::Sender<Report>>,
-    phase: watch::Sender<Phase>,
+    pub(super) phase: watch::Sender<Phase>,
     span: tracing::Span,
 }
 
 impl<'s, T> Execution<'s, T> {
-    pub(super) fn new(step: &'s Step<T>, Grant { attempt, tx, reply, phase, .. }: Grant) -> Self {
+    pub(super) fn new(step: &'s Step<T>, Grant { attempt, timing, tx, blocked, reply, phase, .. }: Grant) -> Self {
         let span = trace::step_span(&step.key, attempt);
-        Self { tx, runner: BodyRunner { step, attempt, report: None, reply: Some(reply), phase, span } }
+        let facts = ExecutionFacts { attempt, began: Instant::now(), timing, is_tx: tx.is_some(), blocked };
+        Self { tx, runner: BodyRunner { step, facts, report: None, reply: Some(reply), phase, span } }
     }
 
-    /// The value of an `#[attempt]` parameter.
-    pub fn attempt(&self) -> Attempt {
-        let Step { run, key, seen, shielded, .. } = self.runner.step;
-        let cancelled = if *shielded { Default::default() } else { run.replay.cancellation() };
-        Attempt::new(run, key.clone(), *seen, self.runner.attempt, cancelled)
-    }
-
-    /// The value of a `#[state]` parameter. If there is none, the run stalls.
-    pub fn state<S: Send + Sync + 'static>(&mut self) -> Option<Arc<S>> {
-        let step = self.runner.step;
-        let state = step.run.environment.states.get(&TypeId::of::<S>()).and_then(|s| s.clone().downcast().ok());
-        if state.is_none() {
-            self.runner.report = Some(Report::Stall(Stall::mismatch(&format!(
-                "step {:?} needs a `#[state]` of type `{}`, and the engine has none. Pass one to `state` on the \
-                 builder",
-                step.key,
-                type_name::<S>()
-            ))));
-        }
-        state
-    }
-
-    /// Runs a plain step's body.
-    pub async fn run(mut self, body: impl Future<Output = Result<T, NoValue>>) {
-        self.runner.run(body).await;
+    /// What runs a plain step's body.
+    pub fn runner(&mut self) -> &mut BodyRunner<'s, T> {
+        &mut self.runner
     }
 }
 
-impl<T> BodyRunner<'_, T> {
-    /// Runs a body, checks that its value can be stored, and sets the report.
-    pub(super) async fn run(&mut self, body: impl Future<Output = Result<T, NoValue>>) {
-        let Step { run, key, codec, .. } = self.step;
+/// The methods that give the values of a body's supplied parameters return `None` if there is none. The run then stalls.
+impl<'s, T> BodyRunner<'s, T> {
+    /// The value of an `#[attempt]` parameter.
+    pub fn attempt(&self) -> Attempt {
+        Attempt::new(self.step, self.facts.clone())
+    }
+
+    /// The value of a `#[state]` parameter.
+    pub fn state<S: ?Sized + 'static>(&mut self) -> Option<&'s S> {
+        let state = self.step.run.environment.states.get();
+        state.or_else(|| self.lacks(&missing_state(type_name::<S>())))
+    }
+
+    /// The value of a `#[context]` parameter that is an `Option`.
+    pub fn optional_context<C: RoundTrip>(&mut self) -> Option<Option<C>> {
+        let context = self.step.run.context.get().map(|json| context::decode(json)).transpose();
+        context.map_err(|stall| self.report = Some(Report::Stall(stall))).ok()
+    }
+
+    /// The value of any other `#[context]` parameter.
+    pub fn context<C: RoundTrip>(&mut self) -> Option<C> {
+        self.optional_context()?.or_else(|| {
+            self.lacks(&format!(
+                "needs a `#[context]` of type `{}`, and the run was started without one. Make the parameter an `Option`",
+                type_name::<C>()
+            ))
+        })
+    }
+
+    fn lacks<V>(&mut self, what: &str) -> Option<V> {
+        self.report = Some(Report::Stall(Stall::mismatch(&format!("step {:?} {what}", self.step.key))));
+        None
+    }
+
+    /// Runs a body, checks that its value can be stored, and sets the report. It does nothing if there is a report already.
+    pub async fn run(&mut self, body: impl Future<Output = Result<T, NoValue>>) {
+        let Step { run, key, codec, lacks_key, .. } = self.step;
+        if *lacks_key {
+            self.lacks::<()>(
+                "gives a secret, and the engine has no key. Pass one to `secret_key` on the builder, then resume",
+            );
+        }
+        if self.report.is_some() {
+            return;
+        }
         if run.crashes_at(key, Moment::BeforeEffect) {
             return pending().await;
         }
         self.phase.send_replace(Phase::Body);
-        let Some(result) = self.poll_as_step(AssertUnwindSafe(body).catch_unwind()).await else { return };
-        self.phase.send_replace(Phase::Closing);
+        let body = catching_panics(body);
+        let body = match &run.environment.hooks[..] {
+            [] => body.left_future(),
+            hooks => Box::pin(hooks::around_step(hooks, self.attempt(), &self.phase, body)).right_future(),
+        };
+        let Some(result) = self.poll_as_step(body).await else { return };
+        if run.environment.hooks.is_empty() {
+            self.phase.send_replace(Phase::Closing);
+        }
         if run.crashes_at(key, Moment::AfterEffect) {
             return pending().await;
         }
         self.report = Some(match result {
-            Ok(Ok(value)) => match (codec.encode)(&value, run.environment.size_limit) {
+            Ok(value) => match (codec.encode)(&value, run.environment.encoding.size_limit) {
                 Ok(json) => Report::Returned(json.into()),
                 Err(refusal) => Report::Unstorable(format!("the result of step {key:?} cannot be stored: {refusal}")),
             },
-            Ok(Err(NoValue::Failed(failed))) => Report::Failed(failed),
-            Ok(Err(NoValue::NotYet)) => Report::NotYet,
-            Err(panic) => {
-                let message = format!("the step panicked: {}", text::of_panic(&*panic));
-                Report::Failed(AttemptFailure::retryable(Failure::new(FailureKind::Panic, &message)))
-            }
+            Err(NoValue::Failed(failed)) => Report::of_failure(failed),
+            Err(NoValue::NotYet) => Report::NotYet,
         });
     }
 
@@ -198,6 +239,13 @@ impl<T> BodyRunner<'_, T> {
         })
         .await
     }
+}
+
+async fn catching_panics<T>(body: impl Future<Output = Result<T, NoValue>>) -> Result<T, NoValue> {
+    AssertUnwindSafe(body).catch_unwind().await.unwrap_or_else(|panic| {
+        let message = format!("the step panicked: {}", text::of_panic(&*panic));
+        Err(NoValue::Failed(AttemptFailure::retryable(Failure::new(FailureKind::Panic, &message))))
+    })
 }
 
 impl<T> Drop for BodyRunner<'_, T> {

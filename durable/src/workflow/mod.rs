@@ -8,15 +8,20 @@
 
 mod active_run;
 mod attempt;
+mod blocked;
 mod callback;
 mod child;
+mod context;
+pub(crate) mod controls;
 mod definition;
 mod execution;
 mod fan_out;
-pub(crate) mod hooks;
+mod heartbeat;
+mod hooks;
 mod request;
 mod saga;
 mod scope;
+mod states;
 mod step;
 mod tx;
 mod values;
@@ -30,18 +35,24 @@ use uuid::Uuid;
 
 pub(crate) use active_run::{ActiveRun, Environment};
 pub use attempt::Attempt;
+pub(crate) use blocked::Blocked;
 pub use callback::{Callback, CallbackResult};
 pub(crate) use child::continue_as_new;
 pub use child::{Child, StartChild};
-pub use definition::Workflow;
+pub use definition::{CallSite, Workflow};
 pub use execution::{AttemptFailure, NoValue};
 pub(crate) use execution::{Grant, MayBegin, Phase, Report};
+pub(crate) use hooks::AnyHooks;
+pub use hooks::{Hooks, Incident, IncidentCause, StepBody};
 pub use request::{Accept, Reply};
+pub use states::States;
+pub(crate) use states::missing_state;
 pub(crate) use step::undecodable;
-pub use step::{Step, call, call_or_skip};
+pub use step::{Step, StepCall, call, call_or_skip};
 pub(crate) use tx::{Pooled, TxConnection, TxGrant, TxProgress};
 pub use wait::Receive;
 
+use crate::StepOptions;
 use crate::replay::Keys;
 use crate::round_trip::private::Fingerprint;
 
@@ -58,6 +69,8 @@ pub struct Ctx<'run> {
     /// The fan-out item that this context belongs to, if any.
     item: Option<Arc<fan_out::Item>>,
     scope: Option<Arc<scope::Scope>>,
+    /// What overrides the options of the next step that is called on this context.
+    options: Option<Box<StepOptions>>,
     /// Keeps the context out of `tokio::spawn`.
     lifetime: PhantomData<&'run ()>,
 }
@@ -71,6 +84,7 @@ impl<'run> Ctx<'run> {
             compensations: Arc::default(),
             item: None,
             scope: None,
+            options: None,
             lifetime: PhantomData,
         }
     }
@@ -102,8 +116,27 @@ impl<'run> Ctx<'run> {
             compensations,
             item: self.item.clone(),
             scope: self.scope.clone(),
+            options: None,
             lifetime: PhantomData,
         }
+    }
+
+    /// Gives the next step that is called on this context these options, in place of those in its annotation. Its key does not change.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use durable::{Ctx, Failure, StepOptions, step, workflow};
+    /// # #[step(retries = 5)] async fn charge(cents: i64) -> Result<(), Failure> { Ok(()) }
+    /// #[workflow]
+    /// async fn pay_now(cx: &mut Ctx<'_>, cents: i64) -> Result<(), Failure> {
+    ///     let hurried = StepOptions::new().retries(1).timeout(Duration::from_secs(3));
+    ///     charge(cx.with_options(hurried), cents).await
+    /// }
+    /// ```
+    #[must_use = "pass this to the step, in place of the context"]
+    pub fn with_options(&mut self, options: StepOptions) -> &mut Self {
+        self.options = Some(Box::new(options));
+        self
     }
 
     /// The id that the run was started with.
@@ -116,6 +149,29 @@ impl<'run> Ctx<'run> {
     pub fn run_id(&self) -> Uuid {
         self.run.replay.note_id_read();
         self.run.fence.run_id
+    }
+
+    /// Runs `log` unless an earlier pass has been here, so that a replay does not repeat it. It costs no checkpoint, and a crash at
+    /// the wrong moment can lose the line.
+    ///
+    /// ```
+    /// # use durable::{Ctx, Failure, workflow};
+    /// #[workflow]
+    /// async fn renew(cx: &mut Ctx<'_>, month: u32) -> Result<(), Failure> {
+    ///     cx.log_once(|| tracing::info!(month, "renewing"));
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn log_once(&self, log: impl Fn()) {
+        if !self.run.is_dry && !self.run.replay.is_replaying() {
+            log();
+        }
+    }
+
+    /// For the options of a step that are computed from its states.
+    #[doc(hidden)]
+    pub fn __states(&self) -> &States {
+        &self.run.environment.states
     }
 
     /// A method, so that an inline step works whether `cx` is a context or a reference to one.

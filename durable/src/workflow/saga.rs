@@ -50,7 +50,8 @@ impl<'run> Ctx<'run> {
         // The compensation's context gets a list of its own, which is never run. Sharing the run's list would make a
         // reference cycle.
         let (run, compensations, scope) = (self.run.clone(), Arc::default(), Some(Scope::new(self.seen(), None)));
-        let cx = Ctx { run, keys, shielded: true, compensations, item: None, scope, lifetime: PhantomData };
+        let cx =
+            Ctx { run, keys, shielded: true, compensations, item: None, scope, options: None, lifetime: PhantomData };
         self.compensations.lock().push((name.to_owned(), Box::pin(async move { undo(cx).await.map(drop) })));
     }
 

@@ -11,10 +11,10 @@ use super::fan_out::Item;
 use super::scope::Scope;
 use super::{ActiveRun, Ctx};
 use crate::model::id::LONGEST_KEY;
-use crate::model::{Content, Stall, StepSpec, current_workflow};
+use crate::model::{Content, Spec, Stall, StepSpec, current_workflow};
 use crate::replay::{Call, Event, OpId, Outcome, StandIn, Task};
-use crate::round_trip::{Codec, RoundTrip, check_round_trip, sample};
-use crate::{Failure, FailureKind};
+use crate::round_trip::{self, Codec, DEFAULT_SIZE_LIMIT, RoundTrip, sample};
+use crate::{Failure, FailureKind, StepOptions};
 
 /// The id of a call that was never registered, because its fan-out had already been cancelled.
 const UNREGISTERED: OpId = OpId::MAX;
@@ -35,30 +35,38 @@ pub struct Step<T> {
     /// The id of the message that gave the outcome.
     message: Option<i64>,
     pub(super) codec: Codec<T>,
+    /// Whether its result may hold a secret, which the engine has no key to encrypt.
+    pub(super) lacks_key: bool,
+    /// Whether its options allow a second attempt.
+    has_retries: bool,
+}
+
+/// What the code that `#[step]` generates knows of a call.
+#[derive(Debug)]
+#[allow(missing_docs)]
+pub struct StepCall {
+    pub spec: &'static StepSpec,
+    pub fingerprint: Option<i64>,
+    pub limit_key: Option<String>,
+    /// The options that the annotation gives as expressions.
+    pub computed: Option<StepOptions>,
+    /// Whether the arguments can be passed to the body more than once.
+    pub can_repeat: bool,
 }
 
 /// Calls a step on `cx`. This is a free function so that a result type without `RoundTrip` gets that trait's own error
 /// message.
-pub fn call<T: RoundTrip>(
-    cx: &mut Ctx<'_>,
-    spec: &'static StepSpec,
-    fingerprint: Option<i64>,
-    limit_key: Option<String>,
-) -> Step<T> {
+pub fn call<T: RoundTrip>(cx: &mut Ctx<'_>, call: StepCall) -> Step<T> {
     let is_unit = typeid::of::<T>() == typeid::of::<()>();
     let stand_in = if is_unit { StandIn::Known(|| Ok("null".to_owned())) } else { StandIn::Sample(sample::<T>) };
-    call_with(cx, spec, fingerprint, limit_key, stand_in)
+    call_with(cx, call, stand_in)
 }
 
 /// The same for a step with `late = "skip"`.
-pub fn call_or_skip<T: RoundTrip + Skippable>(
-    cx: &mut Ctx<'_>,
-    spec: &'static StepSpec,
-    fingerprint: Option<i64>,
-    limit_key: Option<String>,
-) -> Step<T> {
-    let stand_in = StandIn::Known(|| check_round_trip(&T::skipped()).map_err(|refusal| refusal.to_string()));
-    call_with(cx, spec, fingerprint, limit_key, stand_in)
+pub fn call_or_skip<T: RoundTrip + Skippable>(cx: &mut Ctx<'_>, call: StepCall) -> Step<T> {
+    let stand_in =
+        StandIn::Known(|| round_trip::encode(&T::skipped(), DEFAULT_SIZE_LIMIT).map_err(|refusal| refusal.to_string()));
+    call_with(cx, call, stand_in)
 }
 
 #[diagnostic::on_unimplemented(
@@ -77,19 +85,21 @@ impl<T: Default> Skippable for T {
     }
 }
 
-fn call_with<T: RoundTrip>(
-    cx: &mut Ctx<'_>,
-    spec: &'static StepSpec,
-    fingerprint: Option<i64>,
-    limit_key: Option<String>,
-    stand_in: StandIn,
-) -> Step<T> {
+fn call_with<T: RoundTrip>(cx: &mut Ctx<'_>, call: StepCall, stand_in: StandIn) -> Step<T> {
+    let StepCall { spec, fingerprint, limit_key, computed, can_repeat } = call;
+    let overrides =
+        cx.options.take().map(|options| if spec.at_most_once { options.without_more_retries() } else { *options });
+    let options = overrides.into_iter().chain(computed).reduce(|first, second| first.or(&second));
+    let spec = options.map_or(Spec::Annotated(spec), |options| options.applied_to(spec, can_repeat));
     // A limit key comes from the step's arguments, so any text must work. One that cannot be stored is hashed.
     let storable = |key: String| match key.len() > LONGEST_KEY || key.contains('\0') {
         true => blake3::hash(key.as_bytes()).to_hex().as_str().into(),
         false => key.into(),
     };
-    Step::new(cx, spec.name, Task::Step(spec, limit_key.map(storable), stand_in), Codec::new(), fingerprint)
+    let (name, has_retries) = (spec.name, spec.retries > 0);
+    let mut step = Step::new(cx, name, Task::Step(spec, limit_key.map(storable), stand_in), Codec::new(), fingerprint);
+    (step.has_retries, step.lacks_key) = (has_retries, cx.run.environment.encoding.keys.cannot_store::<T>());
+    step
 }
 
 /// Decodes a checkpoint into the step's result. If that is not possible, returns the reason for a stall.
@@ -139,7 +149,13 @@ impl<T> Step<T> {
             }
             None => run.replay.register(Call { key: key.clone(), path, task, fingerprint, shielded, seen, accepts }),
         };
-        Self { run, op, key, fingerprint, seen, shielded, item, scope, outcome, message: None, codec }
+        let (message, lacks_key, has_retries) = Default::default();
+        Self { run, op, key, fingerprint, seen, shielded, item, scope, outcome, message, codec, lacks_key, has_retries }
+    }
+
+    /// Whether the body may need its arguments again after a failure.
+    pub fn has_retries(&self) -> bool {
+        self.has_retries
     }
 
     /// Waits until the body is to be executed. Returns `None` once the step has its outcome.

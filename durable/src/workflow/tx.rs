@@ -11,9 +11,9 @@ use sqlx::{Connection, PgConnection, PgTransaction, Postgres};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use super::execution::{BodyRunner, Execution};
-use super::{AttemptFailure, NoValue, Report, Step};
-use crate::model::{Interruption, Isolation, Stall, Timing};
+use super::execution::{BodyRunner, Execution, ExecutionFacts};
+use super::{AttemptFailure, Phase, Report, Step, hooks};
+use crate::model::{Interruption, Isolation, Stall};
 use crate::replay::split;
 use crate::store::tx_step;
 use crate::store::{Fault, FaultKind, StepWrite, breaks_connection, is_transient};
@@ -77,7 +77,6 @@ impl TxProgress {
 pub(crate) struct TxGrant {
     pub tx_connection: Option<TxConnection>,
     pub isolation: Isolation,
-    pub timing: Timing,
     /// How many earlier transactions of this attempt were interrupted.
     pub repeats: u32,
     pub progress: Arc<TxProgress>,
@@ -130,23 +129,21 @@ fn is_interruption(error: &sqlx::Error) -> bool {
     is_transient(error) || breaks_connection(error)
 }
 
-/// Runs the body, and then commits or rolls back the transaction that [`Execution::begin`] opened.
+/// Commits or rolls back the transaction that [`Execution::begin`] opened.
 pub struct Committer<'t, 's, T> {
     runner: &'t mut BodyRunner<'s, T>,
     progress: &'t TxProgress,
     is_repeat: bool,
-    timing: Timing,
-    began: Instant,
     /// The Postgres role that the transaction began with, if the step is known to switch to another.
     role: Option<String>,
 }
 
 impl<'s, T> Execution<'s, T> {
-    /// Opens the transaction and checks the fence. Returns `None` if that fails, or the grant is withdrawn.
+    /// Opens the transaction and checks the fence, and then runs the hooks. Returns `None` if it cannot be opened, or the grant is withdrawn.
     pub async fn begin(&mut self) -> Option<(PgTransaction<'_>, Committer<'_, 's, T>)> {
         let Self { tx, runner } = self;
-        let TxGrant { tx_connection, isolation, timing, repeats, progress } = tx.as_mut()?;
-        let (run, began) = (&runner.step.run, Instant::now());
+        let TxGrant { tx_connection, isolation, repeats, progress } = tx.as_mut()?;
+        let run = &runner.step.run;
         progress.open.store(true, Ordering::Relaxed);
         let connection = tx_connection.as_mut()?.connection();
         let sets_role = run.environment.role_setters.lock().contains(split(&runner.step.key).1);
@@ -157,11 +154,16 @@ impl<'s, T> Execution<'s, T> {
             Ok((tx, role))
         };
         match runner.poll_as_step(begin).await? {
-            Ok((tx, role)) => {
-                return Some((
-                    tx,
-                    Committer { runner, progress, is_repeat: *repeats > 0, timing: *timing, began, role },
-                ));
+            Ok((mut tx, role)) => {
+                if !run.environment.hooks.is_empty() {
+                    runner.phase.send_replace(Phase::Body);
+                    let hooks = Box::pin(hooks::begin_tx(&run.environment.hooks, runner.attempt(), &mut tx));
+                    if let Err(failure) = runner.poll_as_step(hooks).await? {
+                        runner.phase.send_replace(Phase::Closing);
+                        runner.report = Some(Report::of_failure(AttemptFailure::retryable(failure)));
+                    }
+                }
+                return Some((tx, Committer { runner, progress, is_repeat: *repeats > 0, role }));
             }
             Err(error) if tx_step::is_lost(&error) => runner.report = Some(Report::Lost),
             Err(error) if breaks_connection(&error) => {
@@ -173,10 +175,10 @@ impl<'s, T> Execution<'s, T> {
     }
 }
 
-impl<T> Committer<'_, '_, T> {
-    /// Runs the body.
-    pub async fn run(&mut self, body: impl Future<Output = Result<T, NoValue>>) {
-        self.runner.run(body).await;
+impl<'s, T> Committer<'_, 's, T> {
+    /// What runs the body.
+    pub fn runner(&mut self) -> &mut BodyRunner<'s, T> {
+        self.runner
     }
 
     /// Commits the body's writes with its checkpoint, or rolls them back.
@@ -227,9 +229,16 @@ impl<T> Committer<'_, '_, T> {
     /// checkpoint is written under the original role. That costs four round trips, so other steps skip it.
     async fn record(&self, tx: &mut PgConnection, number: i64, json: &str) -> sqlx::Result<bool> {
         let Step { run, key, fingerprint, seen, .. } = self.runner.step;
-        let (fence, attempt, took) = (run.fence.clone(), self.runner.attempt, self.began.elapsed());
+        let ExecutionFacts { attempt, began, timing, .. } = self.runner.facts;
         let (step, schema) = (
-            StepWrite { fence, key: key.clone(), attempt, took, seen: *seen, timing: self.timing },
+            StepWrite {
+                fence: run.fence.clone(),
+                key: key.clone(),
+                attempt,
+                took: began.elapsed(),
+                seen: *seen,
+                timing,
+            },
             &run.environment.store.schema,
         );
         let Some(engine_role) = &self.role else {
@@ -284,7 +293,8 @@ impl<T> Committer<'_, '_, T> {
 
     /// A timeout is the step's own error, unless every session has that timeout and a migration has locked a table.
     async fn timed_out(&self, setting: &'static str, failed: AttemptFailure, text: String) -> Report {
-        match self.runner.step.run.environment.store.has_met_table_lock(setting, self.progress.tag, self.began).await {
+        let store = &self.runner.step.run.environment.store;
+        match store.has_met_table_lock(setting, self.progress.tag, self.runner.facts.began).await {
             Ok(false) => Report::Failed(failed),
             Ok(true) => interrupted(FaultKind::Conflict, format_args!("{text}, while a table was locked")),
             Err(_) => interrupted(FaultKind::Other, text),

@@ -11,7 +11,7 @@ use super::{Ctx, Step};
 use crate::model::tags;
 use crate::replay::{Task, record_name};
 use crate::round_trip::Codec;
-use crate::{Failure, RoundTrip, Topic};
+use crate::{Failure, Refusal, RoundTrip, Topic};
 
 impl Ctx<'_> {
     /// The database's time when a pass first got here, to the microsecond. It costs a checkpoint.
@@ -136,7 +136,16 @@ impl Ctx<'_> {
         value: T,
         what: D,
     ) -> impl Future<Output = String> + use<T, D> {
-        let encoded = (codec.encode)(&value, self.run.environment.size_limit).map_err(|refusal| {
+        self.or_stall((codec.encode)(&value, self.run.environment.encoding.size_limit), what)
+    }
+
+    /// The same for a value that has been encoded already.
+    pub(super) fn or_stall<J, D: FnOnce() -> String>(
+        &self,
+        encoded: Result<J, Refusal>,
+        what: D,
+    ) -> impl Future<Output = J> + use<J, D> {
+        let encoded = encoded.map_err(|refusal| {
             self.run.replay.stall(&format!("{} cannot be stored: {refusal}. Change the workflow, then resume", what()));
         });
         async move {

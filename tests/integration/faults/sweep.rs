@@ -33,7 +33,7 @@ const ERRORS: [Option<&str>; 12] = [
 
 /// The batch statement carries every kind of write, and these pick out the kinds that come after the first.
 const BATCH: &str = "SELECT durable.insert_runs(";
-const IN_BATCH: [&str; 6] = ["polling", "@child:", "@receive:", "@woke:", "waiting", "completed"];
+const IN_BATCH: [&str; 7] = ["heartbeat", "polling", "@child:", "@receive:", "@woke:", "waiting", "completed"];
 
 const WORD: Signal<String> = Signal::new("word");
 const NUMBER: Signal<u8> = Signal::new("word");
@@ -77,6 +77,13 @@ async fn look(#[state] bodies: &Bodies, #[attempt] attempt: &Attempt) -> Result<
     Ok((bodies.of(attempt.workflow_id(), "look") > 1).then_some(()))
 }
 
+#[step(at_most_once, retries = 1, backoff = "1ms")]
+async fn once(#[state] bodies: &Bodies, #[attempt] attempt: &Attempt) -> Result<(), Failure> {
+    bodies.note(attempt);
+    attempt.heartbeat(()).await?;
+    if attempt.number() == 1 { Err("not yet".into()) } else { Ok(()) }
+}
+
 #[workflow]
 async fn leaf(_cx: &mut Ctx<'_>) -> Result<(), Failure> {
     Ok(())
@@ -91,6 +98,9 @@ async fn tour(cx: &mut Ctx<'_>, has_continued: bool) -> Result<(), Failure> {
     call(cx).await?;
     book(cx).await?;
     look(cx).await?;
+    if let Err(failure) = once(cx).await {
+        assert_eq!(failure.kind(), durable::FailureKind::Interrupted);
+    }
     cx.publish(NEWS, 2).await;
     cx.tag("stage", "toured").await;
     cx.sleep("nap", Duration::from_millis(1)).await?;
@@ -174,7 +184,7 @@ impl Rig {
         let is_contention = matches!(failing.sqlstate, Some("40001" | "55P03"));
         let (calls, bookings) = (self.bodies.of(id, "call"), self.bodies.of(id, "book"));
         assert!(
-            calls <= 2 && bookings <= if is_contention { 1_000 } else { 40 },
+            calls.max(self.bodies.of(id, "once")) <= 2 && bookings <= if is_contention { 1_000 } else { 40 },
             "{calls} and {bookings} under {failing:?}"
         );
 
@@ -236,6 +246,8 @@ async fn whatever_statement_keeps_failing_the_run_ends_or_stalls_or_the_worker_i
         "payload::text",
         "give_back",
         "tag_from",
+        "note_beginning",
+        "DELETE FROM durable.unrecorded",
         "add_callback",
         "time_callback",
         "note_dropped",

@@ -55,6 +55,10 @@ impl Mailer {
     }
 }
 
+async fn copy_page(page: u64) -> Result<bool, Failure> {
+    Ok(false)
+}
+
 async fn insert_order(tx: &mut PgTransaction<'_>, order: &Order) -> sqlx::Result<()> {
     Ok(())
 }

@@ -10,6 +10,7 @@
 #![deny(clippy::pedantic)]
 #![forbid(unsafe_code)]
 
+use flows::__private::serde::{Deserialize, Serialize};
 use flows::{Attempt, Ctx, Failure, RoundTrip, step, tx_step, workflow};
 
 /// A connection, which a crate without sqlx can name only through the library.
@@ -79,7 +80,61 @@ async fn idle(_cx: &mut Ctx<'_>) -> Result<(), Failure> {
     Ok(())
 }
 
+/// An error of the user's own.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, RoundTrip, flows::TypedFailure)]
+#[serde(crate = "flows::__private::serde")]
+#[durable(crate = flows)]
+#[failure(crate = flows)]
+pub struct Busy;
+
+impl std::fmt::Display for Busy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("busy")
+    }
+}
+
+/// A client.
+#[derive(Clone, Copy, Debug)]
+pub struct Client {
+    retries: u8,
+}
+
+impl Client {
+    /// Calls.
+    ///
+    /// # Errors
+    ///
+    /// Never.
+    #[step(crate = flows, at_most_once, retries = self.retries, heartbeat = std::time::Duration::from_secs(5))]
+    pub async fn call(&self, #[context] tenant: Option<&String>, text: String) -> Result<String, Failure> {
+        Ok(format!("{tenant:?} {text} {}", self.retries))
+    }
+}
+
+/// Is declared here.
+#[workflow(crate = flows, declare)]
+pub async fn declared(cx: &mut Ctx<'_>, text: String) -> Result<String, Failure>;
+
+/// Has no input.
+#[workflow(crate = flows, declare)]
+pub async fn declared_bare(cx: &mut Ctx<'_>) -> Result<(), Failure>;
+
+/// Is implemented here.
+///
+/// # Errors
+///
+/// If its step fails.
+#[workflow(crate = flows, implements = declared)]
+pub async fn implemented(cx: &mut Ctx<'_>, text: String) -> Result<String, Failure> {
+    Client::call(cx, text).await
+}
+
+#[workflow(crate = flows, implements = declared_bare)]
+async fn implemented_bare(_cx: &mut Ctx<'_>) -> Result<(), Failure> {
+    Ok(())
+}
+
 /// Registers this crate's workflows.
 pub fn register(builder: flows::Builder) -> flows::Builder {
-    builder.register::<welcome>().register::<idle>().state("Hello".to_owned())
+    builder.register::<implemented_bare>().register::<welcome>().register::<idle>().state("Hello".to_owned())
 }

@@ -163,6 +163,8 @@ BEGIN
         WHERE id = w.id;
         IF w.misfit_build IS NOT NULL THEN
             PERFORM durable.offer_runs(ARRAY[w.id]);
+        ELSIF run.status = 'stalled' THEN
+            PERFORM durable.note_stall(w.id, run.name);
         END IF;
         held := held || w.token;
     END LOOP;

@@ -112,6 +112,7 @@ BEGIN
         SET offered_as = run.offered_as, status = CASE WHEN run.offered_as IS NULL THEN 'stalled' ELSE 'queued' END,
             due_at = CASE WHEN run.offered_as IS NOT NULL THEN created_at END
         WHERE id = one;
+        PERFORM durable.note_stall(one, run.name) WHERE run.offered_as IS NULL;
     END LOOP;
 END $$;
 
@@ -155,6 +156,7 @@ BEGIN
             due_at = CASE WHEN run.stall IS NULL THEN created_at END, stall = run.stall, crashes = run.crashes, progress = run.progress,
             worker = NULL, token = NULL, refused_by = NULL, cut_short = true, on_trial = false
         WHERE id = one;
+        PERFORM durable.note_stall(one, run.name) WHERE run.stall IS NOT NULL;
         requeued := requeued + 1;
     END LOOP;
 END $$;

@@ -15,7 +15,7 @@ CREATE TABLE durable.unrecorded (
     workflow_id text COLLATE "C" NOT NULL,
     run_id      uuid NOT NULL,
     key         text COLLATE "C" NOT NULL,
-    token       bigint NOT NULL,  -- of the pass that saved it
+    token       bigint NOT NULL,  -- of the pass that saved it; negative for the beginning of an at-most-once step
     first_byte  bigint NOT NULL,
     is_last     boolean NOT NULL, -- the parts are saved in order, so the outcome is whole once this one is there
     kind        text NOT NULL,    -- 'output', 'error' or 'refusal'

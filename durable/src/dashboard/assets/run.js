@@ -96,7 +96,7 @@ export async function run(params, { allows_actions }) {
     h(
       "p.buttons",
       {},
-      !["retrying", "polling", "refused"].includes(state) && button("Show the value", { do: "payload", id, step: key }),
+      !["retrying", "polling", "running", "refused"].includes(state) && button("Show the value", { do: "payload", id, step: key }),
       allows_actions && button("Fork from here", { do: "act", action: "fork", id, step: key }),
     );
   const pages = h(

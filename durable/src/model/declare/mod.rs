@@ -12,6 +12,7 @@ pub(crate) use timing::Timing;
 
 use std::collections::HashMap;
 
+use super::Encoding;
 use crate::Error;
 
 /// A [`Queue`], a [`RateLimit`] or a [`Schedule`], for [`Builder::declare`](crate::Builder::declare) and
@@ -38,19 +39,19 @@ macro_rules! declarable {
 declarable!(Queue, RateLimit, Schedule);
 
 impl Declaration {
-    pub(crate) fn check(&self, size_limit: usize) -> Result<(), Error> {
+    pub(crate) fn check(&self, encoding: &Encoding) -> Result<(), Error> {
         match &self.0 {
             Kind::Queue(queue) => queue.check(),
             Kind::RateLimit(limit) => limit.check(),
-            Kind::Schedule(schedule) => schedule.check(size_limit).map(drop),
+            Kind::Schedule(schedule) => schedule.check(encoding).map(drop),
         }
     }
 
     /// Checks each declaration, and refuses two of which one would replace the other with something else.
-    pub(crate) fn check_all(declarations: &[Self], size_limit: usize) -> Result<(), Error> {
+    pub(crate) fn check_all(declarations: &[Self], encoding: &Encoding) -> Result<(), Error> {
         let mut by_name = HashMap::new();
         for declaration in declarations {
-            declaration.check(size_limit)?;
+            declaration.check(encoding)?;
             let (kinds, name) = match &declaration.0 {
                 Kind::Queue(queue) => ("queues", &queue.name),
                 Kind::RateLimit(limit) => ("rate limits", &limit.name),
@@ -60,7 +61,7 @@ impl Declaration {
                 (Some(Kind::Queue(earlier)), Kind::Queue(queue)) => earlier != queue,
                 (Some(Kind::RateLimit(earlier)), Kind::RateLimit(limit)) => earlier != limit,
                 (Some(Kind::Schedule(earlier)), Kind::Schedule(schedule)) => {
-                    earlier.settings(size_limit)? != schedule.settings(size_limit)?
+                    earlier.settings(encoding)? != schedule.settings(encoding)?
                 }
                 _ => false,
             };

@@ -4,10 +4,13 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Timing;
-use crate::model::id;
 use crate::model::placement::{Placement, placement_methods};
+use crate::model::{Encoding, context, id};
 use crate::round_trip::Codec;
-use crate::{Error, Refusal};
+use crate::{Error, Refusal, RoundTrip};
+
+/// Encodes a value as JSON, given the engine's size limit. That and the engine's keys are not known until the schedule is declared.
+type Encode = Box<dyn Fn(usize) -> Result<String, Refusal> + Send + Sync>;
 
 /// Runs of a workflow at set times, from the workflow's `schedule`. Give it a [`cron`](Self::cron) expression or an
 /// interval, and declare it.
@@ -34,9 +37,8 @@ use crate::{Error, Refusal};
 pub struct Schedule {
     pub(crate) name: String,
     pub(crate) workflow: &'static str,
-    /// Encodes the input as JSON. Its argument is the engine's size limit, which is not known until the schedule is
-    /// declared.
-    input: Box<dyn Fn(usize) -> Result<String, Refusal> + Send + Sync>,
+    input: Encode,
+    context: Option<Encode>,
     timing: Option<String>,
     zone: Option<String>,
     pub(crate) missed: Missed,
@@ -100,6 +102,7 @@ impl Schedule {
             name,
             workflow,
             input: Box::new(move |size_limit| (codec.encode)(&input.lock(), size_limit)),
+            context: None,
             timing: None,
             zone: None,
             missed: Missed::default(),
@@ -155,8 +158,14 @@ impl Schedule {
 
     placement_methods!();
 
+    /// Gives each run a [context](crate::Start::context).
+    pub fn context<C: RoundTrip + Send + Sync + 'static>(mut self, context: C) -> Self {
+        self.context = Some(Box::new(move |_| context::encode(&context)));
+        self
+    }
+
     /// Validates the schedule, and returns its parsed timing and its input as JSON.
-    pub(crate) fn check(&self, size_limit: usize) -> Result<(Timing, String), Error> {
+    pub(crate) fn check(&self, encoding: &Encoding) -> Result<(Timing, String), Error> {
         id::check_name("schedule's name", &self.name)?;
         let invalid = |problem: &str| Error::invalid("schedule", format!("{:?} {problem}", self.name));
         self.placement.check()?;
@@ -166,16 +175,29 @@ impl Schedule {
         }
         let timing = self.timing.as_deref().ok_or_else(|| invalid("has no timing: give it `cron` or `every`"))?;
         let timing = Timing::parse(timing, self.zone.as_deref().unwrap_or("UTC")).map_err(|why| invalid(&why))?;
-        let input = (self.input)(size_limit)
-            .map_err(|refusal| Error::InvalidValue { what: format!("input of schedule {:?}", self.name), refusal })?;
-        Ok((timing, input))
+        let input = encoding.with(format_args!("input of schedule {:?}", self.name), &self.input)?;
+        let context = self.context.as_ref();
+        let context = context.map(|encode| encoding.with(format_args!("context of schedule {:?}", self.name), encode));
+        Ok((timing, context::join(input, context.transpose()?.as_deref())))
     }
 
     /// What is stored under the schedule's name, with the defaults filled in, for comparing two schedules.
-    pub(super) fn settings(&self, size_limit: usize) -> Result<impl PartialEq, Error> {
-        let Self { name: _, input: _, timing: _, zone: _, workflow, missed, grace, overlap, placement, deadline } =
-            self;
-        let (timing, input) = self.check(size_limit)?;
+    pub(super) fn settings(&self, encoding: &Encoding) -> Result<impl PartialEq, Error> {
+        let Self {
+            name: _,
+            input: _,
+            context: _,
+            timing: _,
+            zone: _,
+            workflow,
+            missed,
+            grace,
+            overlap,
+            placement,
+            deadline,
+        } = self;
+        let (timing, input) = self.check(encoding)?;
+        let input = encoding.keys.comparable(&input).into_owned();
         // Two equal maps may list their entries in different orders.
         let input = serde_json::from_str::<serde_json::Value>(&input).map_err(|_| input);
         let placement = (placement.queue(), &placement.limit_key, placement.priority());

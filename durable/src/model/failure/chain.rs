@@ -5,7 +5,7 @@ use std::fmt;
 
 use sqlx::error::DatabaseError;
 
-use super::{Failure, FailureKind};
+use super::{Failure, FailureKind, TypedValue};
 use crate::model::Interruption;
 use crate::model::text::storable;
 
@@ -37,6 +37,7 @@ impl Failure {
         let last = match self.kind() {
             FailureKind::Timeout => "a timeout",
             FailureKind::Panic => "a panic",
+            FailureKind::Interrupted => "an interruption",
             FailureKind::Cancelled
             | FailureKind::ChildCancelled
             | FailureKind::Terminated
@@ -100,7 +101,7 @@ impl<E: Into<Failure>> IntoFailure for E {
 fn from_chain(error: &(dyn Error + 'static)) -> Failure {
     let mut texts = Vec::new();
     let mut interruption = None;
-    let mut original = None;
+    let (mut original, mut value) = (None, None);
     let mut next = Some(error);
     while let Some(error) = next.filter(|_| texts.len() <= MOST_CAUSES) {
         next = error.source();
@@ -109,15 +110,17 @@ fn from_chain(error: &(dyn Error + 'static)) -> Failure {
             original = Some(failure.clone());
             break;
         }
+        value = value.or_else(|| TypedValue::find(error));
         let reported = error.downcast_ref::<Box<dyn DatabaseError>>().and_then(|error| Interruption::of(&**error));
         interruption = interruption.or(reported).or(error.downcast_ref());
         texts.push(storable(&error.to_string()));
     }
-    original.unwrap_or_else(|| Failure::new(FailureKind::Error, "")).edit(|record| {
+    let failure = original.unwrap_or_else(|| Failure::new(FailureKind::Error, "")).edit(|record| {
         record.message = texts.remove(0);
         record.causes = texts;
         record.interruption = record.interruption.or(interruption.copied());
-    })
+    });
+    failure.with_value(value)
 }
 
 impl From<Failure> for Box<dyn Error> {

@@ -1,6 +1,7 @@
 //! What steps and workflows fail with.
 
 mod chain;
+mod typed;
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,16 +11,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub use chain::{FailureError, IntoFailure};
+pub use typed::{FindValue, TYPED_FAILURES, TypedFailure, TypedValue};
 
 use crate::model::text::storable;
-use crate::model::{Interruption, LONGEST_WAIT, Stall, current_workflow};
-use crate::round_trip::{self, RoundTrip};
+use crate::model::{Interruption, LONGEST_WAIT, Stall};
+use crate::round_trip::SecretKeys;
 
 /// What a step or a workflow fails with.
 ///
 /// A failure is recorded like a value, and the workflow always gets the recorded one, so it is the same on
 /// the first pass and on every replay. It keeps the text of the error that it was made from and of that
-/// error's sources, but not their types: to branch on a cause, use [`Failure::typed`].
+/// error's sources. Of their types it keeps only a [`TypedFailure`], which is how a workflow branches on a cause.
 ///
 /// `?` converts any standard error, an `anyhow::Error` or a string. `{}` shows the message, and `{:#}` adds
 /// the causes.
@@ -59,32 +61,36 @@ pub enum FailureKind {
     Terminated,
     /// The run was [debounced](crate::Start::debounce), and a later one took its place. Its workflow never began.
     Superseded,
+    /// The step began and was cut off: by a crash if it is `at_most_once`, or by a [hook](crate::Hooks::around_step). A plain
+    /// step's effect may have happened.
+    Interrupted,
     /// A kind from a newer release. A workflow is never given one.
     #[doc(hidden)]
     #[serde(other)]
     Unknown,
 }
 
-/// A value that a [`Failure`] can carry to its caller, across a crash too.
+/// Adds [`Failure::context`] to a `Result`.
 ///
 /// ```
-/// use durable::{Failure, RoundTrip, TypedFailure};
-/// use serde::{Deserialize, Serialize};
+/// use durable::{Ctx, Failure, FailureContext, step, workflow};
+/// # #[step] async fn charge(month: u32) -> Result<(), Failure> { Ok(()) }
 ///
-/// #[derive(Serialize, Deserialize, RoundTrip, Debug, thiserror::Error)]
-/// #[error("the card was declined with code {code}")]
-/// struct Declined { code: u16 }
-///
-/// impl TypedFailure for Declined {
-///     const NAME: &str = "declined";
+/// #[workflow]
+/// async fn renew(cx: &mut Ctx<'_>, month: u32) -> Result<(), Failure> {
+///     charge(cx, month).await.context(format!("could not bill month {month}"))
 /// }
-///
-/// let failure = Failure::typed(Declined { code: 51 });
-/// assert_eq!(failure.downcast::<Declined>().unwrap().code, 51);
 /// ```
-pub trait TypedFailure: RoundTrip + fmt::Display {
-    /// What the value is stored under. Keep it when you rename or move the type.
-    const NAME: &'static str;
+pub trait FailureContext {
+    /// Gives the failure, if there is one, this context.
+    #[must_use]
+    fn context(self, context: impl fmt::Display) -> Self;
+}
+
+impl<T> FailureContext for Result<T, Failure> {
+    fn context(self, context: impl fmt::Display) -> Self {
+        self.map_err(|failure| failure.context(context))
+    }
 }
 
 /// A failure as it is stored. Every field is made storable when it is set, so recording a failure cannot fail.
@@ -105,11 +111,15 @@ struct Record {
     interruption: Option<Interruption>,
     #[serde(skip)]
     retry_after: Option<Duration>,
+    /// Set if the step cannot run until something is put right. If the step returns the failure, its run stalls instead.
+    #[serde(skip)]
+    stall: Option<Stall>,
+    /// The keys of the engine that read it, for the secrets in its value.
+    #[serde(skip)]
+    keys: Option<SecretKeys>,
 }
 
 impl Failure {
-    const LARGEST_VALUE: usize = 1 << 20;
-
     pub(crate) fn new(kind: FailureKind, message: &str) -> Self {
         Self(Arc::new(Record {
             kind,
@@ -120,11 +130,31 @@ impl Failure {
             value: None,
             interruption: None,
             retry_after: None,
+            stall: None,
+            keys: None,
         }))
     }
 
     pub(crate) fn cancelled() -> Self {
         Self::permanent(Self::new(FailureKind::Cancelled, "the run was cancelled"))
+    }
+
+    pub(crate) fn stalling(stall: Stall) -> Self {
+        Self::new(FailureKind::Error, &stall.reason).edit(|record| record.stall = Some(stall))
+    }
+
+    /// This failure, which a hook gives in place of a step's own. It keeps all that decides whether the step is retried.
+    pub(crate) fn in_place_of(self, Self(own): &Self) -> Self {
+        self.edit(|record| {
+            record.kind = if own.kind == FailureKind::Error { record.kind } else { own.kind };
+            record.permanent |= own.permanent;
+            record.retry_after = record.retry_after.or(own.retry_after);
+            if record.type_name.is_none() {
+                (record.type_name, record.value) = (own.type_name.clone(), own.value.clone());
+            }
+            record.interruption = own.interruption;
+            record.stall.clone_from(&own.stall);
+        })
     }
 
     /// The same failure as an ordinary error, for another run. That must not take it for its own cancellation or timeout.
@@ -152,37 +182,23 @@ impl Failure {
         error.into().edit(|record| record.retry_after = Some(wait.min(LONGEST_WAIT)))
     }
 
-    /// A permanent failure that carries a value, which [`downcast`](Self::downcast) gives back.
-    ///
-    /// A value that does not survive the round trip, or exceeds 1 MiB, is left out, and the reason is
-    /// added to the failure's causes.
-    pub fn typed<T: TypedFailure>(value: T) -> Self {
-        let encoded = round_trip::encode(&value, Self::LARGEST_VALUE).map_err(|refusal| refusal.to_string());
-        let raw = encoded.and_then(|json| RawValue::from_string(json).map_err(|error| error.to_string()));
-        Self::permanent(value.to_string()).edit(|record| match raw {
-            Ok(raw) => (record.type_name, record.value) = (Some(storable(T::NAME)), Some(raw)),
-            Err(why) => record.causes.push(storable(&format!("its `{}` value cannot be stored: {why}", T::NAME))),
+    /// The opposite of [`permanent`](Self::permanent): a failure that the step's options may retry, even a [`typed`](Self::typed) one.
+    pub fn retryable(error: impl Into<Failure>) -> Self {
+        error.into().edit(|record| record.permanent = false)
+    }
+
+    /// Makes this the message, and the old message the first cause. The kind, the value and all else stay.
+    #[must_use]
+    pub fn context(self, context: impl fmt::Display) -> Self {
+        self.edit(|record| {
+            record.causes.insert(0, std::mem::replace(&mut record.message, storable(&context.to_string())));
         })
     }
 
-    /// The value that [`Failure::typed`] stored, if it has `T`'s name.
-    ///
-    /// In a workflow, a value that has the name and no longer decodes stalls the run, so that a replay
-    /// cannot take another path than the first pass did.
-    pub fn downcast<T: TypedFailure>(&self) -> Option<T> {
-        if self.0.type_name.as_deref() != Some(T::NAME) {
-            return None;
-        }
-        let json = self.0.value.as_deref().map_or("null", RawValue::get);
-        let undecodable = |why: &String| {
-            current_workflow::stall(|| {
-                Stall::mismatch(&format!(
-                    "a recorded failure's `{}` value does not decode: {why}. Make the type accept it",
-                    T::NAME
-                ))
-            });
-        };
-        round_trip::decode(json).inspect_err(undecodable).ok()
+    /// Whether the run itself was stopped: it was cancelled, passed its deadline, or was terminated or superseded. The
+    /// [cancellation of a child](FailureKind::ChildCancelled) does not count.
+    pub fn is_cancelled(&self) -> bool {
+        matches!(self.kind(), FailureKind::Cancelled | FailureKind::Terminated | FailureKind::Superseded)
     }
 
     /// Whether the code returned an error, timed out, panicked or was cancelled.
@@ -209,6 +225,10 @@ impl Failure {
         self.0.retry_after
     }
 
+    pub(crate) fn stall(&self) -> Option<&Stall> {
+        self.0.stall.as_ref()
+    }
+
     pub(crate) fn interruption(&self) -> Option<Interruption> {
         self.0.interruption
     }
@@ -218,7 +238,8 @@ impl Failure {
     }
 
     pub(crate) fn from_json(json: &str) -> Result<Self, String> {
-        serde_json::from_str(json).map(|record| Self(Arc::new(record))).map_err(|error| error.to_string())
+        let record: Record = serde_json::from_str(json).map_err(|error| error.to_string())?;
+        Ok(Self(Arc::new(Record { keys: record.value.as_ref().and_then(|_| SecretKeys::current()), ..record })))
     }
 }
 

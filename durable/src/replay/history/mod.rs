@@ -67,6 +67,8 @@ pub(crate) struct History {
     last_foreign_number: i64,
     /// The highest number that the workflow has been given, or has dropped.
     last_delivered: i64,
+    /// Whether an earlier pass has run the code that the workflow is running now.
+    is_replaying: bool,
     /// For each patch, by record name, whether the run takes the new code.
     patches: HashMap<String, bool>,
     /// `None` unless the run is a fork.
@@ -89,6 +91,7 @@ struct Arguments {
 
 impl History {
     pub fn new(build: Arc<str>, rules: Rules, loaded: Loaded) -> Self {
+        let is_replaying = !loaded.is_blank() || !loaded.last_waits.is_empty() || loaded.cut_short;
         let Loaded { checkpoints, mut retrying, mut unrecorded, last_waits, cut_short, .. } = loaded;
         let mut unreached: HashMap<String, Checkpoint> = checkpoints.into_iter().collect();
         let originals = Originals::take(&mut unreached);
@@ -123,6 +126,7 @@ impl History {
             last_number: unreached.values().filter_map(|checkpoint| checkpoint.number).max().unwrap_or(0),
             last_foreign_number: last_foreign_number.unwrap_or(0),
             last_delivered: 0,
+            is_replaying,
             cut_short,
             patches: patches.map(|name| (name.to_owned(), true)).collect(),
             unreached,
@@ -160,6 +164,15 @@ impl History {
 
     pub fn note_delivered(&mut self, number: i64) {
         self.last_delivered = self.last_delivered.max(number);
+    }
+
+    /// Notes that the workflow goes on with this outcome. If an earlier pass has recorded it, that pass went on with it too.
+    pub fn note_resumed_by(&mut self, number: i64) {
+        self.is_replaying = number <= self.last_number;
+    }
+
+    pub fn is_replaying(&self) -> bool {
+        self.is_replaying
     }
 
     /// Whether a step that is called now may have begun in an earlier pass. That is possible if a pass ended with a

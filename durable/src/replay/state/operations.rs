@@ -70,6 +70,7 @@ impl<G> ReplayState<G> {
             let is_late = op.is_late;
             state.seen = state.seen.max(if is_late { 0 } else { outcome.number });
             state.history.note_delivered(outcome.number);
+            state.history.note_resumed_by(outcome.number);
             state.spread_cancellation(id, &outcome);
             state.ops.remove(&id);
             return Poll::Ready(Event::Outcome(outcome, is_late));
@@ -110,6 +111,11 @@ impl<G> ReplayState<G> {
     /// See [`History::first_caller`](crate::replay::History::first_caller).
     pub fn first_caller(&self, key: &str, seen: i64) -> Option<Uuid> {
         self.state.lock().history.first_caller(key, seen)
+    }
+
+    /// Whether an earlier pass has run the code that the workflow is running now.
+    pub fn is_replaying(&self) -> bool {
+        self.state.lock().history.is_replaying()
     }
 
     pub fn note_id_read(&self) {

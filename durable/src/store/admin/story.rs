@@ -39,6 +39,12 @@ pub(crate) struct AttemptRow {
 }
 
 #[derive(Deserialize)]
+pub(crate) struct HeartbeatRow {
+    pub key: String,
+    pub sent_at: Timestamp,
+}
+
+#[derive(Deserialize)]
 pub(crate) struct PollingRow {
     pub key: String,
     #[serde(flatten)]
@@ -110,7 +116,7 @@ impl Store {
         self.read(|| self.query(sql).bind(&run.id).bind(run.run_id).bind(before).bind(most as i64)).await
     }
 
-    /// The keys of up to 100 steps that have failed attempts or looks, and no checkpoint.
+    /// The keys of up to 100 steps that have failed attempts, looks or heartbeats, and no checkpoint.
     pub async fn open_steps_of(&self, run: &Run) -> sqlx::Result<Vec<String>> {
         let sql = "
             SELECT pg_catalog.to_json(key)::text FROM (
@@ -137,7 +143,17 @@ impl Store {
     pub async fn looks_of(&self, run: &Run, keys: &[&str]) -> sqlx::Result<Vec<PollingRow>> {
         let sql = as_json!(
             "SELECT key, error->'looks' AS looks, started_at AS first_look_at, failed_at AS last_look_at, retry_at AS next_look_at
-             FROM durable.failed_attempts WHERE workflow_id = $1 AND run_id = $2 AND key = ANY ($3) AND attempt = 0"
+             FROM durable.failed_attempts WHERE workflow_id = $1 AND run_id = $2 AND key = ANY ($3) AND attempt = 0
+               AND error->'looks' > '0'"
+        );
+        self.read(|| self.query(sql).bind(&run.id).bind(run.run_id).bind(keys)).await
+    }
+
+    /// The latest heartbeat of each of these steps that has sent one.
+    pub async fn heartbeats_of(&self, run: &Run, keys: &[&str]) -> sqlx::Result<Vec<HeartbeatRow>> {
+        let sql = as_json!(
+            "SELECT key, error->'beat_at' AS sent_at FROM durable.failed_attempts
+             WHERE workflow_id = $1 AND run_id = $2 AND key = ANY ($3) AND attempt = 0 AND error ? 'cursor'"
         );
         self.read(|| self.query(sql).bind(&run.id).bind(run.run_id).bind(keys)).await
     }

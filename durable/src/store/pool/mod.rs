@@ -16,7 +16,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use session::Session;
 use sqlx::pool::PoolConnection;
-use sqlx::postgres::PgConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{Connection, PgConnection, PgPool, Postgres};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
@@ -197,9 +197,14 @@ impl Connections {
 }
 
 /// An empty pool with the options and hooks of the application's.
+///
+/// Under `#[sqlx::test]`, the options name a parent pool, whose 20 connections all tests share. They cannot be made to name none, so
+/// this pool gets a parent of its own, which never connects.
 fn pool_like(application: &PgPool, size: u32) -> PgPool {
+    let server = || (*application.connect_options()).clone();
+    let parent = PgPoolOptions::new().max_connections(size).idle_timeout(None).max_lifetime(None);
     let options = application.options().clone().min_connections(0).max_connections(size);
-    options.connect_lazy_with((*application.connect_options()).clone())
+    options.__fair(true).parent(parent.connect_lazy_with(server())).connect_lazy_with(server())
 }
 
 async fn acquire(pool: &PgPool, options: PgConnectOptions) -> sqlx::Result<PoolConnection<Postgres>> {

@@ -77,7 +77,7 @@ impl<'a> Comparison<'a> {
     }
 
     fn compare(&mut self, place: &Place<'_>, old: &'a StoredShape, new: &'a StoredShape) {
-        use StoredShape::{Enum, Leaf, List, Map, Named, Option, Struct, Tuple, Unchecked, Verbatim};
+        use StoredShape::{Enum, Leaf, List, Map, Named, Option, Secret, Struct, Tuple, Unchecked, Verbatim};
         if let (Named(was), Named(now)) = (old, new)
             && !self.seen.insert((was, now))
         {
@@ -88,7 +88,9 @@ impl<'a> Comparison<'a> {
             (_, Leaf(now)) if now == "serde_json::Value" => {}
             (Leaf(was), Leaf(now)) if can_read(now, was) => {}
             (Leaf(was), Option(_)) if was == "()" => {}
-            (Option(was), Option(now)) | (Verbatim(was), Verbatim(now)) => self.compare(place, was, now),
+            (Option(was), Option(now)) | (Verbatim(was), Verbatim(now)) | (Secret(was), Secret(now)) => {
+                self.compare(place, was, now)
+            }
             (_, Option(now)) => self.compare(place, old, now),
             (List(was), List(now)) => self.compare(&place.at("[]"), was, now),
             (Tuple(was), List(now)) => was.iter().for_each(|was| self.compare(&place.at("[]"), was, now)),
@@ -230,6 +232,7 @@ fn kind(shape: &StoredShape) -> String {
         StoredShape::Tuple(parts) => format!("a tuple of {}", parts.len()),
         StoredShape::Map(..) => "a map".to_owned(),
         StoredShape::Verbatim(_) => "`Verbatim`".to_owned(),
+        StoredShape::Secret(_) => "a `Secret`".to_owned(),
         StoredShape::Struct { .. } => "a struct".to_owned(),
         StoredShape::Enum { .. } => "an enum".to_owned(),
     }
@@ -237,14 +240,8 @@ fn kind(shape: &StoredShape) -> String {
 
 /// The names of the unchecked types in a shape, without following its named types.
 pub(super) fn unchecked_in(shape: &StoredShape) -> Vec<&str> {
-    let parts: Vec<&StoredShape> = match shape {
-        StoredShape::Unchecked(name) => return vec![name],
-        StoredShape::Leaf(_) | StoredShape::Named(_) => Vec::new(),
-        StoredShape::Option(inner) | StoredShape::List(inner) | StoredShape::Verbatim(inner) => vec![inner],
-        StoredShape::Tuple(parts) => parts.iter().collect(),
-        StoredShape::Map(key, value) => vec![key, value],
-        StoredShape::Struct { fields, flattened, .. } => fields.values().map(|it| &it.shape).chain(flattened).collect(),
-        StoredShape::Enum { variants, .. } => variants.values().map(|it| &it.shape).collect(),
-    };
-    parts.into_iter().flat_map(unchecked_in).collect()
+    match shape {
+        StoredShape::Unchecked(name) => vec![name],
+        other => other.parts().into_iter().flat_map(unchecked_in).collect(),
+    }
 }

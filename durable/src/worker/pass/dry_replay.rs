@@ -20,8 +20,10 @@ pub(crate) fn dry_replay(
 ) -> Forecast {
     let input = loaded.input.take().unwrap_or_default();
     let history = History::new(fence.build.clone(), workflow.rules, loaded);
-    let run = Arc::new(ActiveRun::new(fence, environment.clone(), workflow.name, history, scheduled_for));
-    let mut body = Body::new(run.clone(), (workflow.run)(Ctx::new(run.clone()), input, environment.size_limit));
+    let run = ActiveRun::new(fence, environment.clone(), workflow.name, history, scheduled_for);
+    let run = Arc::new(ActiveRun { is_dry: true, ..run });
+    let mut body =
+        Body::new(run.clone(), (workflow.run)(Ctx::new(run.clone()), input, environment.encoding.size_limit));
 
     let mut look_ahead = LookAhead::default();
     let has_ended =

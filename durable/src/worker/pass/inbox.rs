@@ -8,6 +8,7 @@ use super::{Done, Pass};
 use crate::model::text::storable;
 use crate::model::{CHILD, Content, Message, Release};
 use crate::replay::{Cancellation, Outcome, PendingRecord, Request};
+use crate::round_trip::secret::lack_of_key;
 use crate::store::{InboxRead, StepWrite, Write};
 use crate::worker::Wakeup;
 use crate::{Failure, FailureKind};
@@ -108,6 +109,11 @@ impl Pass<'_> {
         match (checked.map_or(Ok(()), request.accepts), content) {
             (Ok(()), Some(content)) => return Ok(Some((request, content, Some(message.id)))),
             (Ok(()), None) => {}
+            // The message is not at fault, and a worker with the key can read it.
+            (Err(why), _) if lack_of_key(&why).is_some() => {
+                run.replay.mismatch(&format!("the message for {:?} cannot be read: {why}. Then resume", request.key));
+                return Err(Done);
+            }
             (Err(why), _) => {
                 tracing::warn!(signal = ?message.name, ?why, "a signal's payload does not decode, and is set aside");
                 let why = storable(&why);

@@ -208,7 +208,7 @@ pub(super) async fn run_pass(
     let history = History::new(fence.build.clone(), workflow.rules, loaded);
     let run = ActiveRun::new(fence.clone(), worker.environment.clone(), workflow.name, history, scheduled_for);
     let run = Arc::new(ActiveRun { is_child, ..run });
-    let future = (workflow.run)(Ctx::new(run.clone()), input?, worker.environment.size_limit);
+    let future = (workflow.run)(Ctx::new(run.clone()), input?, worker.environment.encoding.size_limit);
     let (held_lease, draining) = (lease.clone(), worker.draining.clone());
     let pass = Pass {
         worker,

@@ -14,7 +14,7 @@ pub(super) async fn release(store: &Arc<Store>, fence: &Arc<Fence>, end: End, cu
         End::Release(Release::Stalled(stall)) if !stall.is_mismatch => stall,
         End::Release(release) => match write_release(store, fence, &release, cut_short).await {
             Ok(()) => return Some(release),
-            Err(GaveUp::Lost) => return None,
+            Err(GaveUp::Lost) => return Box::pin(if_failed_after_all(store, fence, release)).await,
             Err(GaveUp::Stalled { last, .. }) if last.kind == FaultKind::Refusal && release.is_final() => {
                 let why = last.text;
                 Stall::for_operator(&format!(
@@ -36,6 +36,13 @@ pub(super) async fn release(store: &Arc<Store>, fence: &Arc<Fence>, end: End, cu
     };
     let is_held = store.retry_forever("stall a run", || store.stall(fence, &stall.reason, cut_short)).await;
     is_held.then_some(Release::Stalled(stall))
+}
+
+/// A write that is sent again after its reply was lost finds the token gone. A failure must be reported all the same.
+async fn if_failed_after_all(store: &Store, fence: &Fence, release: Release) -> Option<Release> {
+    let (release, ids) = (Some(release).filter(|it| matches!(it, Release::Failed(_)))?, [fence.id.as_str()]);
+    let (_, state) = store.retry_briefly(|| store.states(&ids, false)).await.ok()?.pop()?;
+    (state.status == release.status()).then_some(release)
 }
 
 async fn write_release(

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Done, Supervisor};
+use crate::FailureKind;
 use crate::model::{Content, NewChild, Stall};
 use crate::replay::{Outcome, Request, Task};
 use crate::store::{GaveUp, Unrecorded, Write};
@@ -30,6 +31,9 @@ impl Supervisor<'_> {
         if let Some(Err(why)) = outcome.content.output().map(self.request.accepts) {
             return Err(self.stall(undecodable(&key, &why)));
         }
+        if outcome.content.failure_kind() == Some(FailureKind::Interrupted) {
+            tracing::warn!(id = ?pass.run.fence.id, key = &*key, "a step was interrupted, and will not run again");
+        }
         Box::pin(self.record_outcome(outcome, None)).await.and(Err(Done))
     }
 
@@ -49,7 +53,7 @@ impl Supervisor<'_> {
         let doing = fmt::from_fn(|f| write!(f, "record the outcome of {:?}", request.key));
         match self.store().record_or_save(&run.fence, doing, write, to_save).await {
             Ok(true) => return self.adopt_if_recorded(number).await,
-            Ok(false) => {}
+            Ok(false) => self.tidy_beginning().await,
             Err(GaveUp::Stalled { stall, .. }) if request.task.can_be_cut_short() => {
                 self.pass.activity.lock().cut_short = true;
                 let afterwards = match to_save.map(Unrecorded::is_saved) {

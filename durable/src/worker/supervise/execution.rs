@@ -4,13 +4,13 @@ use std::future::{pending, poll_fn};
 use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::half_open::CHECK_INTERVAL;
 use super::{Done, Supervisor};
 use crate::model::StepSpec;
 use crate::store::{Fault, FaultKind};
-use crate::workflow::{AttemptFailure, Grant, Phase, Report, TxGrant};
+use crate::workflow::{AttemptFailure, Blocked, Grant, Phase, Report, TxGrant};
 use crate::{Failure, FailureKind};
 
 /// A step counts as not polled when its workflow has ignored this many probes in a row. A probe wakes the step, and
@@ -31,19 +31,23 @@ impl Supervisor<'_> {
         let watched = tx.as_ref().map(|tx| (tx.progress.clone(), tx.repeats));
         let tag = watched.as_ref().map(|(progress, _)| progress.tag);
         let ((reply, report), (phase, phases)) = (oneshot::channel(), watch::channel(Phase::Granted));
+        let (blocked, writes) = spec.timeout.or(spec.heartbeat).map(|_| watch::channel(Blocked::default())).unzip();
+        let (attempt, timing, may_begin) = (self.attempt, self.request.timing, self.pass.may_begin.clone());
         self.began = Instant::now();
-        run.replay
-            .grant(op, Some(Grant { attempt: self.attempt, tx, reply, phase, may_begin: self.pass.may_begin.clone() }));
-        let report = tokio::select! {
+        run.replay.grant(op, Some(Grant { attempt, timing, tx, blocked, reply, phase, may_begin }));
+        let (report, is_withdrawn) = tokio::select! {
             biased;
-            report = report => return report.ok().inspect(|report| self.measure(spec, report)),
-            report = self.time_out(spec.timeout, phases.clone(), tag) => report,
-            () = self.until_not_polled(&phases, tag.is_some()) => Report::NotPolled,
-            report = self.until_half_open(&phases, watched) => report,
+            report = report => (report.ok(), false),
+            report = self.time_out(spec.timeout.zip(writes.clone()), phases.clone(), tag) => (Some(report), true),
+            report = until_silent(spec.heartbeat.zip(writes), phases.clone()) => (Some(report), true),
+            () = self.until_not_polled(&phases, tag.is_some()) => (Some(Report::NotPolled), true),
+            report = self.until_half_open(&phases, watched) => (Some(report), true),
         };
-        run.replay.grant(op, None);
-        self.measure(spec, &report);
-        Some(report)
+        if is_withdrawn {
+            run.replay.grant(op, None);
+        }
+        self.has_run_body = *phases.borrow() >= Phase::Body;
+        report.inspect(|report| self.measure(spec, report))
     }
 
     fn measure(&self, spec: &StepSpec, report: &Report) {
@@ -68,13 +72,13 @@ impl Supervisor<'_> {
     /// statements around it.
     async fn time_out(
         &self,
-        timeout: Option<Duration>,
+        limit: Option<(Duration, watch::Receiver<Blocked>)>,
         mut phases: watch::Receiver<Phase>,
         tag: Option<i64>,
     ) -> Report {
-        let Some(timeout) = timeout else { return pending().await };
+        let Some((timeout, mut writes)) = limit else { return pending().await };
         let _ = phases.wait_for(|phase| *phase >= Phase::Body).await;
-        sleep(timeout).await;
+        run_for(timeout, &mut writes).await;
         // A tx step may be slow only because the database is down, and an outage must not reach the workflow as the
         // step's failure.
         let database_answers = match tag {
@@ -136,4 +140,45 @@ impl Supervisor<'_> {
         let factor = 1 + self.pass.run.replay.open_operations() / OPERATIONS_PER_INTERVAL;
         sleep(interval * u32::try_from(factor).unwrap_or(u32::MAX)).await;
     }
+}
+
+/// Returns when this much time has passed in which the step was not blocked, with the writes as they then stand.
+async fn run_for(time: Duration, writes: &mut watch::Receiver<Blocked>) -> Blocked {
+    let (began, blocked_before) = (Instant::now(), writes.borrow().total);
+    let mut ends = began + time;
+    loop {
+        sleep_until(ends).await;
+        // A step may always have some write under way, so this waits for the next change and not for there to be none.
+        if writes.borrow_and_update().writes > 0 && writes.changed().await.is_err() {
+            return pending().await;
+        }
+        let blocked = *writes.borrow();
+        ends = began + time + (blocked.total - blocked_before);
+        if ends <= Instant::now() {
+            return blocked;
+        }
+    }
+}
+
+/// Returns when the body has gone this long without a heartbeat.
+async fn until_silent(
+    limit: Option<(Duration, watch::Receiver<Blocked>)>,
+    mut phases: watch::Receiver<Phase>,
+) -> Report {
+    let Some((longest, mut writes)) = limit else { return pending().await };
+    let _ = phases.wait_for(|phase| *phase >= Phase::Body).await;
+    let mut beats = writes.clone();
+    loop {
+        let so_far = beats.borrow().heartbeats;
+        tokio::select! {
+            biased;
+            Ok(_) = beats.wait_for(|blocked| blocked.heartbeats > so_far) => {}
+            blocked = run_for(longest, &mut writes) => if blocked.heartbeats == so_far { break },
+        }
+    }
+    if *phases.borrow() != Phase::Body {
+        return pending().await;
+    }
+    let failure = Failure::new(FailureKind::Timeout, &format!("the step sent no heartbeat for {longest:?}"));
+    Report::Failed(AttemptFailure::retryable(failure))
 }

@@ -1,5 +1,6 @@
 //! Supervisors. Each takes one operation from its first attempt to its checkpoint, from outside the workflow's future.
 
+mod at_most_once;
 mod backoff;
 mod checkpoint;
 mod execution;
@@ -22,8 +23,8 @@ use crate::FailureKind;
 use crate::model::text::storable;
 use crate::model::{Content, Retrying, Stall, StepSpec, Timing};
 use crate::replay::{Request, StandIn, Task, Wait};
-use crate::store::{StepWrite, Store};
-use crate::workflow::hooks::Substitute;
+use crate::store::{Beginning, StepWrite, Store};
+use crate::workflow::controls::Substitute;
 use crate::workflow::{AttemptFailure, Report};
 
 /// The worker's task for one operation. It decides when the body executes, retries it, and records the outcome.
@@ -38,6 +39,10 @@ struct Supervisor<'p> {
     has_token: bool,
     /// Changes if the run has been woken since the step last asked for a token.
     woken: Option<watch::Receiver<()>>,
+    /// Whether the latest execution got as far as the step's body.
+    has_run_body: bool,
+    /// What says in the database that the attempt at an at-most-once step has begun.
+    beginning: Option<Beginning>,
 }
 
 /// How an attempt ended, if that is still to be recorded.
@@ -53,8 +58,9 @@ enum Attempted {
 pub(super) fn supervise<'p>(pass: &'p Pass<'p>, request: Request) -> BoxFuture<'p, ()> {
     let attempt = request.retrying.failed_attempts.saturating_add(1);
     pass.activity.lock().engine_tasks += usize::from(!matches!(request.task, Task::Step(..)));
+    let (began, (working, has_token, woken, has_run_body, beginning)) = (Instant::now(), Default::default());
     let mut supervisor =
-        Supervisor { pass, request, attempt, began: Instant::now(), working: false, has_token: false, woken: None };
+        Supervisor { pass, request, attempt, began, working, has_token, woken, has_run_body, beginning };
     Box::pin(async move {
         let _: Result<(), Done> = supervisor.run().await;
     })
@@ -72,7 +78,14 @@ impl<'p> Supervisor<'p> {
                 if let (StandIn::Known(default), Timing::Skipped) = (stand_in, self.request.timing) {
                     return self.skip(default).await;
                 }
-                self.run_step(spec).await
+                if let Some(problem) = spec.problem() {
+                    let key = &self.request.key;
+                    return Err(self.stall(Stall::mismatch(&format!(
+                        "step {key:?} cannot run: {problem}. Correct that, then resume"
+                    ))));
+                }
+                self.load_cursor().await?;
+                self.run_step(&spec).await
             }
             task => self.run_engine_task(task).await,
         }
@@ -90,6 +103,17 @@ impl<'p> Supervisor<'p> {
         self.record(Content::Output(json.into()), None).await
     }
 
+    /// Reads the cursor that an earlier pass's heartbeat has left, if there is one.
+    async fn load_cursor(&self) -> Result<(), Done> {
+        let (store, run, key) = (self.store(), &self.pass.run, &self.request.key);
+        if self.request.retrying.has_heartbeat {
+            let read = Box::pin(self.pass.retry("read a step's last heartbeat", || store.read_cursor(&run.fence, key)));
+            let cursor = self.unless_dropped(read).await??;
+            run.cursors.lock().extend(cursor.map(|cursor| (key.clone(), cursor.into())));
+        }
+        Ok(())
+    }
+
     async fn run_step(&mut self, spec: &StepSpec) -> Result<(), Done> {
         let mut backoff = Some(self.request.retrying.retry_in).filter(|wait| !wait.is_zero());
         loop {
@@ -99,7 +123,7 @@ impl<'p> Supervisor<'p> {
             }
             self.unless_dropped(self.pass.take_slot()).await?;
             let cancellation = self.pass.run.replay.cancellation();
-            let substitute = self.pass.run.environment.hooks.as_ref().and_then(|hooks| hooks.substitute(spec.name));
+            let substitute = self.pass.run.environment.controls.as_ref().and_then(|it| it.substitute(spec.name));
             let attempted = match (substitute, spec.isolation) {
                 (None, None) => self.attempt_plain(spec).await?,
                 (None, Some(isolation)) => self.attempt_tx(spec, isolation).await?,
@@ -120,11 +144,16 @@ impl<'p> Supervisor<'p> {
                     return Err(Done);
                 }
                 Attempted::Failed(AttemptFailure { failure, may_retry: true })
-                    if !failure.is_permanent() && self.counted_attempt() <= spec.retries =>
+                    if !failure.is_permanent()
+                        && self.counted_attempt() <= spec.retries
+                        && (!spec.at_most_once || failure.kind() == FailureKind::Error) =>
                 {
+                    self.take_back_beginning().await?;
                     backoff = Some(self.record_failed_attempt(spec, &failure).await?);
                 }
                 Attempted::Failed(AttemptFailure { failure, .. }) => {
+                    let (id, key, attempt) = (&self.pass.run.fence.id, &*self.request.key, self.attempt);
+                    tracing::warn!(?id, key, attempt, failure = ?format!("{failure:#}"), "a step failed, and will not be retried");
                     return self.record(Content::Error(failure.to_json().into()), None).await;
                 }
                 Attempted::NotYet => backoff = Some(self.record_empty_look(spec).await?),
@@ -176,8 +205,12 @@ impl<'p> Supervisor<'p> {
         }
         loop {
             self.begin_work().await?;
-            let report = self.execute(spec, None).await;
-            self.pass.activity.lock().cut_short |= report.is_none();
+            let report = match spec.at_most_once {
+                true => Box::pin(self.execute_at_most_once(spec)).await?,
+                false => self.execute(spec, None).await,
+            };
+            let may_have_had_effect = self.has_run_body && matches!(report, Some(Report::Stall(_)));
+            self.pass.activity.lock().cut_short |= report.is_none() || may_have_had_effect;
             match report.ok_or(Done)? {
                 Report::NotPolled => self.until_polled().await?,
                 report => return self.interpret_report(report),
@@ -266,6 +299,7 @@ impl<'p> Supervisor<'p> {
 impl Drop for Supervisor<'_> {
     fn drop(&mut self) {
         self.set_working(false);
+        self.pass.run.cursors.lock().remove(&self.request.key);
         self.pass.activity.lock().engine_tasks -= usize::from(!matches!(self.request.task, Task::Step(..)));
     }
 }

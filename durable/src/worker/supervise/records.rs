@@ -31,8 +31,10 @@ impl Supervisor<'_> {
             Task::Deadline(after) => pass.now().await?.saturating_add(after).to_string(),
             Task::FixedDeadline(at) => at.to_string(),
             Task::Child(new_child) => {
-                child = Some(new_child);
-                serde_json::Value::from(format!("{}/{key}", fence.run_id)).to_string()
+                let (id, controls) = (format!("{}/{key}", fence.run_id), pass.run.environment.controls.as_ref());
+                let stand_in = controls.and_then(|controls| controls.substitute_child(&id, &new_child));
+                child = Some(stand_in.map_or(new_child, Arc::new));
+                serde_json::Value::from(id).to_string()
             }
             Task::Send(message) => return self.send(&message).await,
             Task::Answer(request, content) => return self.answer(request, &content).await,

@@ -52,13 +52,7 @@ impl<'p> Supervisor<'p> {
         self.begin_work().await?;
 
         let progress = Arc::new(TxProgress::new(pass.lease.next_tag()));
-        let grant = TxGrant {
-            tx_connection: Some(tx_connection),
-            isolation,
-            timing: self.request.timing,
-            repeats,
-            progress: progress.clone(),
-        };
+        let grant = TxGrant { tx_connection: Some(tx_connection), isolation, repeats, progress: progress.clone() };
         let report = self.execute(spec, Some(grant)).await;
 
         if !matches!(report, Some(Report::Committed(_))) {

@@ -37,13 +37,6 @@ async fn not_clone(_order: Order) -> Result<(), Failure> {
     Ok(())
 }
 
-impl Order {
-    #[step]
-    async fn method(&self) -> Result<(), Failure> {
-        Ok(())
-    }
-}
-
 #[step]
 struct NotAFunction;
 
@@ -54,7 +47,6 @@ async fn callers_still_compile(cx: &mut Ctx<'_>) -> Result<u8, Failure> {
     mutable(cx, &mut 1).await?;
     takes_context(cx).await?;
     owned_supplies(cx).await?;
-    Order.method().await?;
     not_async(cx).await
 }
 

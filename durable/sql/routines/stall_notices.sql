@@ -1,0 +1,26 @@
+-- Telling an application's hooks of the runs that stall. Often no pass is there to do so, as when a run's workers keep dying. So whatever
+-- stalls a run leaves a notice, which a worker with hooks for that workflow takes. A run has at most one.
+
+CREATE OR REPLACE FUNCTION durable.note_stall(of_id text, workflow text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    -- The update locks an earlier notice, which would otherwise be taken, and thrown away, before this stall can be seen.
+    INSERT INTO durable.stall_notices (workflow_id, name) VALUES (of_id, workflow) ON CONFLICT (workflow_id) DO UPDATE SET name = workflow;
+END $$;
+
+-- Deletes a batch of the notices for these workflows, and returns a row for each. `reason` is null if its run is no longer stalled.
+CREATE OR REPLACE FUNCTION durable.take_stall_notices(names text[]) RETURNS TABLE (id text, workflow text, reason text) LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    wanted text;
+BEGIN
+    FOR wanted, workflow IN
+        DELETE FROM durable.stall_notices WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM durable.stall_notices WHERE name = ANY (names) LIMIT 16 FOR UPDATE SKIP LOCKED))
+        RETURNING workflow_id, name
+    LOOP
+        id := wanted;
+        SELECT CASE WHEN r.status = 'stalled' THEN r.stall END INTO reason FROM durable.runs r WHERE r.id = wanted;
+        RETURN NEXT;
+    END LOOP;
+END $$;
