@@ -372,6 +372,7 @@ async fn poll_can_be_removed_and_added_under_a_run() {
     assert_eq!(world.count("durable.attempts").await, 0);
     world.go_to("02:00").await;
     world.until_any("durable.attempts WHERE attempt = 1").await;
+    world.until_suspended("r").await;
     second.shutdown().await;
 
     let third = deploy(world.engine().register::<track>(), "3").await;

@@ -76,8 +76,12 @@ impl Step {
         let outer_attributes = share_attributes(&mut body.attrs);
         let ident = std::mem::replace(&mut body.sig.ident, body_name);
         let (vis, generics, where_clause) = (&body.vis, &body.sig.generics, &body.sig.generics.where_clause);
+        // The type of a `#[state]` or a `#[context]` must be the one that was given, such as `String`, and not a view of it.
+        let exact_types = (parameters.supplies.takes_context || !parameters.supplies.states.is_empty())
+            .then(|| quote!(#[allow(clippy::ptr_arg, clippy::borrowed_box)]));
         let body = quote! {
             /// The step's function as it was written, with no checkpoint, retry or timeout.
+            #exact_types
             #[allow(dead_code, clippy::unused_async, clippy::missing_errors_doc, clippy::missing_panics_doc)]
             #body
         };

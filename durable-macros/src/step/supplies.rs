@@ -21,6 +21,7 @@ pub(super) struct Supplies {
     /// Each variable that an argument uses, and the call on the body's runner that gives an `Option` of its value.
     lookups: Vec<(Ident, TokenStream)>,
     attempt: bool,
+    pub takes_context: bool,
 }
 
 impl Supplies {
@@ -37,6 +38,7 @@ impl Supplies {
 
     /// Takes a `#[context]` parameter.
     pub fn context(&mut self, ty: &Type, mistakes: &mut Mistakes) -> TokenStream {
+        self.takes_context = true;
         match (behind_shared_reference(ty), inside_option(ty).and_then(behind_shared_reference)) {
             (Some(ty), _) => {
                 let context = self.look_up(quote_spanned!(ty.span()=> context::<#ty>()));

@@ -13,7 +13,7 @@ use super::{Client, Engine, WorkerGuard, requirements};
 use crate::model::{Encoding, Timing, current_workflow, id};
 use crate::round_trip::{DEFAULT_SIZE_LIMIT, MAX_SIZE_LIMIT, SecretKeys};
 use crate::store::{Schema, Store};
-use crate::worker::{Registry, Settings, Wakeups, Worker, check_states};
+use crate::worker::{Registry, Settings, Wakeups, Worker, missing_states};
 use crate::workflow::controls::TestControls;
 use crate::workflow::{AnyHooks, Environment, States};
 use crate::{Declaration, Error, Hooks, Retention, Workflow};
@@ -27,6 +27,7 @@ pub struct Builder {
     schema: String,
     registry: Result<Registry, Error>,
     states: States,
+    requires_states: bool,
     hooks: Vec<Arc<dyn AnyHooks>>,
     keys: Result<SecretKeys, String>,
     build: Option<String>,
@@ -53,6 +54,7 @@ impl Builder {
             schema: Schema::DEFAULT.to_owned(),
             registry: Ok(Registry::default()),
             states: States::default(),
+            requires_states: false,
             hooks: Vec::new(),
             keys: Ok(SecretKeys::default()),
             build: None,
@@ -86,6 +88,13 @@ impl Builder {
     /// `state::<Arc<dyn Gateway>>(Arc::new(client))`.
     pub fn state<S: Send + Sync + 'static>(mut self, state: S) -> Self {
         self.states.insert(state);
+        self
+    }
+
+    /// Makes [`launch`](Self::launch) fail if a step that a registered workflow calls in its own body lacks its
+    /// [`state`](Self::state). Otherwise the launch logs an error for each, and the worker serves the runs that do not reach those steps.
+    pub fn require_states(mut self) -> Self {
+        self.requires_states = true;
         self
     }
 
@@ -245,8 +254,8 @@ impl Builder {
     /// # Errors
     ///
     /// As for [`migrate`](Self::migrate), and [`Error::Config`] if a setting is out of range or two
-    /// workflows, or two different declarations of one kind, have one name. So it is if a workflow is seen to need, in every run, a
-    /// [`state`](Self::state) that is missing. If a declaration is refused, none is stored. If one
+    /// workflows, or two different declarations of one kind, have one name. So it is if a state is missing, under
+    /// [`require_states`](Self::require_states). If a declaration is refused, none is stored. If one
     /// of the database's settings or a missing privilege is the cause, the message names it, with the remedy.
     pub async fn launch(self) -> Result<Engine, Error> {
         current_workflow::forbid("launch")?;
@@ -313,7 +322,11 @@ impl Builder {
         }
         // A test may replace the steps that need a state.
         if self.controls.is_none() {
-            check_states(&registry, &states, self.queues.is_none())?;
+            let missing = missing_states(&registry, &states);
+            if self.requires_states && !missing.is_empty() {
+                return Err(Error::config(missing.join("; ")));
+            }
+            missing.iter().for_each(|problem| tracing::error!("{problem}. A run that reaches the step will stall"));
         }
         for declaration in &self.declarations {
             store.declare(declaration, &encoding).await?;

@@ -4,40 +4,38 @@
 //! by name. The steps that it calls through a helper are not found.
 
 use super::registry::{INLINE_STEPS, Registered, Registry, STEP_NAMES, StepSite};
-use crate::Error;
 use crate::workflow::{CallSite, States, missing_state};
 
-/// Refuses a workflow that could complete no run for want of a state, and logs any other state that seems to be missing. A worker may
-/// well lack one that only some runs need, or that a workflow needs whose queue it does not serve.
-pub(crate) fn check_states(registry: &Registry, states: &States, serves_all_queues: bool) -> Result<(), Error> {
+/// A sentence for each call of a step whose state is missing.
+pub(crate) fn missing_states(registry: &Registry, states: &States) -> Vec<String> {
+    let mut problems = Vec::new();
     for workflow in registry.names.iter().filter_map(|name| registry.get(name)) {
         for call in workflow.calls {
-            let (steps, is_resolved) = steps_called(workflow, call);
+            let steps = steps_called(workflow, call);
             let missing: Option<Vec<&str>> = steps.iter().map(|step| missing_for(step, call, states)).collect();
             let Some(ty) = missing.and_then(|types| types.first().copied()) else { continue };
             let step = call.function.trim_start_matches("let ");
             let problem = format!("the step `{step}` of the workflow `{}` {}", workflow.name, missing_state(ty));
-            if call.is_certain && is_resolved && serves_all_queues {
-                return Err(Error::config(problem));
+            if !problems.contains(&problem) {
+                problems.push(problem);
             }
-            tracing::error!("{problem}. A run that reaches the step will stall");
         }
     }
-    Ok(())
+    problems
 }
 
-/// The steps that this may be a call of, and whether it surely is of one of them. If it is not, it may be of a helper with that name.
-fn steps_called(workflow: &Registered, call: &CallSite) -> (Vec<&'static StepSite>, bool) {
+/// The steps that this may be a call of. A name that no step has in the module meant was imported, so it may be of any step with that name.
+fn steps_called(workflow: &Registered, call: &CallSite) -> Vec<&'static StepSite> {
     let all = STEP_NAMES.iter().map(|step| &step.site).chain(INLINE_STEPS);
     let named = all.filter(|step| step.function == call.function);
     let is_inside = |path: &str, outer: &str| path.strip_prefix(outer).is_some_and(|rest| rest.starts_with("::"));
     if call.function.starts_with("let ") {
-        return (named.filter(|step| is_inside((step.path)(), workflow.identity.1)).collect(), true);
+        return named.filter(|step| is_inside((step.path)(), workflow.identity.1)).collect();
     }
     let (methods, functions): (Vec<_>, Vec<_>) = named.partition(|step| step.is_method);
     let module = match call.qualifier {
         Some(ty) if ty.starts_with(char::is_uppercase) => {
-            return (methods.into_iter().filter(|step| mentions(scope_of(step), ty)).collect(), true);
+            return methods.into_iter().filter(|step| mentions(scope_of(step), ty)).collect();
         }
         None | Some("self") => None,
         Some("crate") => workflow.module.split("::").next(),
@@ -49,7 +47,7 @@ fn steps_called(workflow: &Registered, call: &CallSite) -> (Vec<&'static StepSit
         None => step.module == workflow.module && is_inside(workflow.identity.1, scope_of(step)),
     };
     let meant: Vec<_> = functions.iter().copied().filter(is_meant).collect();
-    if meant.is_empty() { (functions, false) } else { (meant, true) }
+    if meant.is_empty() { functions } else { meant }
 }
 
 /// The path of the module, function or type that a step function is in.

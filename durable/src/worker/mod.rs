@@ -32,7 +32,7 @@ use tokio_util::task::TaskTracker;
 
 pub(crate) use claim::{Completion, Reservation};
 use lease::Lease;
-pub(crate) use missing_states::check_states;
+pub(crate) use missing_states::missing_states;
 #[cfg(feature = "testing")]
 pub(crate) use pass::dry_replay::dry_replay;
 #[cfg(feature = "testing")]

@@ -11,8 +11,6 @@ pub struct CallSite {
     pub qualifier: Option<&'static str>,
     /// The function's name or, for an inline step, `let` and the step's name.
     pub function: &'static str,
-    /// Whether every run that completes has made the call.
-    pub is_certain: bool,
 }
 
 /// A workflow, as a type. [`#[workflow]`](macro@crate::workflow) declares one beside the function, under

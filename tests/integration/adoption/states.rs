@@ -91,7 +91,7 @@ mod elsewhere {
 }
 
 #[tokio::test]
-async fn a_launch_refuses_a_workflow_that_no_run_could_complete_for_want_of_a_state() {
+async fn a_launch_that_requires_states_names_those_that_are_missing() {
     #[workflow]
     async fn function(cx: &mut Ctx<'_>) -> Result<u32, Failure> {
         loop {
@@ -115,7 +115,7 @@ async fn a_launch_refuses_a_workflow_that_no_run_could_complete_for_want_of_a_st
         Ok(flag)
     }
     let world = World::new().await;
-    let refusal = async |builder: Builder| match builder.launch().await {
+    let refusal = async |builder: Builder| match builder.require_states().launch().await {
         Err(error @ Error::Config { .. }) => error,
         other => panic!("{other:?}"),
     };
@@ -130,11 +130,11 @@ async fn a_launch_refuses_a_workflow_that_no_run_could_complete_for_want_of_a_st
     assert_has!(refusal(world.engine().register::<in_a_module>()).await, "`lookup`", "Vec<u8>");
     assert_has!(refusal(world.engine().register::<inline>()).await, "`flag`", "`bool`");
     assert_eq!(world.count("durable.workers").await, 0);
-    let _may_never_get_one = world.engine().register::<function>().queues(["mail"]).launch().await.unwrap();
+    let _has_it = world.engine().register::<inline>().state(true).require_states().launch().await.unwrap();
 }
 
 #[tokio::test]
-async fn a_state_that_only_some_runs_need_is_logged_at_launch_and_stalls_those_runs() {
+async fn a_missing_state_is_logged_at_launch_and_stalls_only_the_runs_that_need_it() {
     async fn lookup(_: &mut Ctx<'_>) -> Result<usize, Failure> {
         Ok(0)
     }

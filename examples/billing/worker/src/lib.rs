@@ -25,7 +25,7 @@ pub struct Config {
 /// Makes the engine a billing worker. It also needs a [`Mailer`](mail::Mailer) and an [`Archive`](statement::Archive) as states.
 pub fn register(builder: Builder, config: Config, gateway: Arc<dyn gateway::Gateway>) -> Builder {
     let builder = builder.register::<subscription::subscription>().register::<statement::statement>();
-    builder.state(config).state(gateway).hooks(Tenancy)
+    builder.state(config).state(gateway).require_states().hooks(Tenancy)
 }
 
 /// Keeps every step inside the tenant that its run was started for.
