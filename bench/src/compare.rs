@@ -1,4 +1,4 @@
-//! Five workloads, on each engine in turn.
+//! The workloads, on each engine in turn.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use tokio::time::sleep;
 
-use crate::engines::{Contender, Dbos, Durable, Durare, bodies, next_body};
+use crate::engines::{Contender, Dbos, Deposits, Durable, Durare, bodies, next_body};
 use crate::load::{Done, TASKS, Until, drive, median, new_id};
 use crate::report::{self, Row};
-use crate::stage::Stage;
+use crate::stage::{ACCOUNTS, Stage};
 use crate::{machine, name, or_all};
 
 pub const WARM_UP: Until = Until::Elapsed(Duration::from_secs(1));
@@ -40,8 +40,25 @@ pub enum Workload {
     Chain,
     /// As `direct`, with 3 tx steps that each update one of 10,000 rows
     Tx,
+    /// The same work, with durable's steps batched
+    TxBatch,
+    /// As `tx-batch`, with every step updating the same row
+    TxHot,
     /// From a client's enqueue to the first step on an idle worker
     Wake,
+}
+
+impl Workload {
+    /// How its steps deposit, if they are tx steps.
+    fn deposits(self) -> Option<Deposits> {
+        let (is_batched, accounts) = match self {
+            Self::Tx => (false, ACCOUNTS),
+            Self::TxBatch => (true, ACCOUNTS),
+            Self::TxHot => (true, 1),
+            _ => return None,
+        };
+        Some(Deposits { is_batched, accounts })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -86,7 +103,7 @@ pub async fn run(Options { workloads, engines, rounds, seconds }: Options) -> Re
 
 /// `None` if the engine cannot do it.
 async fn measure<C: Contender>(workload: Workload, time: Duration) -> Result<Option<Measured>> {
-    if workload == Workload::Tx && !C::HAS_TX_STEPS {
+    if workload.deposits().is_some() && !C::HAS_TX_STEPS {
         return Ok(None);
     }
     let (stage, bodies_before) = (Stage::new().await?, bodies());
@@ -97,8 +114,10 @@ async fn measure<C: Contender>(workload: Workload, time: Duration) -> Result<Opt
             let (warm, done) = (direct(&engine, WARM_UP).await?, direct(&engine, Until::Elapsed(time)).await?);
             (done.per_second(), warm.calls + done.calls)
         }
-        Workload::Tx => {
-            let (warm, done) = (tx(&engine, WARM_UP).await?, tx(&engine, Until::Elapsed(time)).await?);
+        Workload::Tx | Workload::TxBatch | Workload::TxHot => {
+            let how = workload.deposits().unwrap_or(Deposits::ORDINARY);
+            let (warm, done) =
+                (deposit(&engine, how, WARM_UP).await?, deposit(&engine, how, Until::Elapsed(time)).await?);
             stage.expect("SELECT sum(cents) FROM public.accounts", 3 * (warm.calls + done.calls)).await?;
             (3.0 * done.per_second(), warm.calls + done.calls)
         }
@@ -124,7 +143,7 @@ async fn measure<C: Contender>(workload: Workload, time: Duration) -> Result<Opt
     let steps = runs * if workload == Workload::Chain { 1_000 } else { 3 };
     stage.expect(C::COMPLETED, runs).await?;
     stage.expect(C::STEPS, steps).await?;
-    ensure!(workload == Workload::Tx || bodies() - bodies_before == steps, "some steps did not run exactly once");
+    ensure!(workload.deposits().is_some() || bodies() - bodies_before == steps, "some steps did not run exactly once");
     Ok(Some(Measured { figure, idle }))
 }
 
@@ -133,10 +152,18 @@ pub async fn direct<C: Contender>(engine: &Arc<C>, until: Until) -> Result<Done>
 }
 
 pub async fn tx<C: Contender>(engine: &Arc<C>, until: Until) -> Result<Done> {
-    call(engine, until, |engine| async move { engine.deposit(new_id()).await }).await
+    deposit(engine, Deposits::ORDINARY, until).await
 }
 
-async fn call<C: Contender, F>(engine: &Arc<C>, until: Until, call: fn(Arc<C>) -> F) -> Result<Done>
+async fn deposit<C: Contender>(engine: &Arc<C>, how: Deposits, until: Until) -> Result<Done> {
+    call(engine, until, move |engine| async move { engine.deposit(new_id(), how).await }).await
+}
+
+async fn call<C: Contender, F>(
+    engine: &Arc<C>,
+    until: Until,
+    call: impl Fn(Arc<C>) -> F + Copy + Send + 'static,
+) -> Result<Done>
 where
     F: Future<Output = Result<()>> + Send + 'static,
 {

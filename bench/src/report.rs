@@ -20,7 +20,7 @@ impl Row {
         match self.workload {
             Workload::Direct | Workload::Queued => "workflows/s",
             Workload::Chain => "µs a step",
-            Workload::Tx => "steps/s",
+            Workload::Tx | Workload::TxBatch | Workload::TxHot => "steps/s",
             Workload::Wake => "ms, p50",
         }
     }
@@ -48,7 +48,7 @@ impl Row {
 
 pub fn table(rows: &[Row]) -> String {
     let line = |head: String, cells: Vec<String>, ratio: &str| {
-        format!("{head:<21}{}{ratio:>21}\n", cells.iter().map(|cell| format!("{cell:>20}")).collect::<String>())
+        format!("{head:<23}{}{ratio:>21}\n", cells.iter().map(|cell| format!("{cell:>20}")).collect::<String>())
     };
     let engines = rows.iter().take(1).flat_map(|row| &row.cells).map(|(engine, _)| name(engine));
     let mut table = line(String::new(), engines.collect(), "to the fastest peer");
@@ -56,7 +56,7 @@ pub fn table(rows: &[Row]) -> String {
         let speeds = row.fastest(|it| it == Engine::Durable).zip(row.fastest(|it| it != Engine::Durable));
         let ratio = speeds.map(|(ours, theirs)| format!("{:.2}x", ours / theirs)).unwrap_or_default();
         let cells = row.cells.iter().map(|(_, rounds)| row.cell(rounds)).collect();
-        table += &line(format!("{:<8}{}", name(&row.workload), row.unit()), cells, &ratio);
+        table += &line(format!("{:<10}{}", name(&row.workload), row.unit()), cells, &ratio);
     }
     table
 }
@@ -67,7 +67,7 @@ pub fn chart(rows: &[Row]) -> String {
         let (fastest, mut label) = (row.fastest(|_| true).unwrap_or(1.0), name(&row.workload));
         for (engine, speed) in row.speeds() {
             let bar = "█".repeat((LONGEST_BAR * speed / fastest).ceil() as usize);
-            chart += &format!("{:<8}{:<9}{bar}\n", std::mem::take(&mut label), name(&engine));
+            chart += &format!("{:<10}{:<9}{bar}\n", std::mem::take(&mut label), name(&engine));
         }
     }
     chart

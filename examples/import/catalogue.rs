@@ -1,8 +1,10 @@
 //! The business code.
 
-use durable::{Ctx, Engine, Failure, Queue, RoundTrip, Start, Topic, tx_step, workflow};
+use std::collections::HashSet;
+
+use durable::{Attempt, Ctx, Engine, Failure, Queue, RoundTrip, Start, Topic, tx_step, workflow};
 use serde::{Deserialize, Serialize};
-use sqlx::PgTransaction;
+use sqlx::PgConnection;
 
 use crate::file::File;
 
@@ -15,7 +17,7 @@ pub const TABLE: &str = "
 pub const ROW_DONE: Topic<u64> = Topic::new("row_done");
 
 const QUEUE: &str = "imports";
-const ROWS_AT_ONCE: usize = 4;
+const ROWS_AT_ONCE: usize = 256;
 
 /// However many processes there are, a tenant's imports run one after another, and hold up no other tenant's.
 pub fn queue() -> Queue {
@@ -27,7 +29,7 @@ pub fn start(engine: &Engine, tenant: &str, File { hash, rows }: File) -> Start<
     import::start(engine, format!("{tenant}/{hash}"), tenant.to_owned(), rows).queue(QUEUE).limit_key(tenant)
 }
 
-#[derive(Serialize, Deserialize, RoundTrip)]
+#[derive(Clone, Serialize, Deserialize, RoundTrip)]
 pub struct Product {
     pub sku: String,
     pub name: String,
@@ -59,21 +61,37 @@ pub async fn import(cx: &mut Ctx<'_>, tenant: String, rows: Vec<Row>) -> Result<
 }
 
 async fn import_row(mut cx: Ctx<'_>, tenant: &str, row: &Row) -> Result<(), Failure> {
-    let import_id = cx.workflow_id().to_owned();
-    let result = match &row.product {
-        Ok(product) => insert(&mut cx, tenant, product, &import_id).await,
-        Err(problem) => Err(Failure::permanent(problem.clone())),
+    let result = match row.product.clone() {
+        Ok(product) => {
+            let taken = Failure::permanent(format!("the sku {:?} is in the catalogue already", product.sku));
+            let is_new = insert(&mut cx, Entry { tenant: tenant.to_owned(), product }).await;
+            is_new.and_then(|is_new| if is_new { Ok(()) } else { Err(taken) })
+        }
+        Err(problem) => Err(Failure::permanent(problem)),
     };
     cx.publish(ROW_DONE, row.line).await;
     result
 }
 
-#[tx_step]
-async fn insert(tx: &mut PgTransaction<'_>, tenant: &str, product: &Product, import_id: &str) -> Result<(), Failure> {
-    let insert = sqlx::query("INSERT INTO imported_products VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING");
-    let insert = insert.bind(tenant).bind(&product.sku).bind(&product.name).bind(product.cents).bind(import_id);
-    if insert.execute(&mut **tx).await?.rows_affected() == 0 {
-        return Err(Failure::permanent(format!("the sku {:?} is in the catalogue already", product.sku)));
-    }
-    Ok(())
+#[derive(Serialize)]
+struct Entry {
+    tenant: String,
+    product: Product,
+}
+
+/// Gives whether each product was new. A sku that is taken is a result and not an error, which would have the batch divided.
+#[tx_step(batch = ROWS_AT_ONCE)]
+async fn insert(tx: &mut PgConnection, #[attempt] attempts: &[Attempt], entries: &[Entry]) -> sqlx::Result<Vec<bool>> {
+    let sql = "
+        INSERT INTO imported_products SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::bigint[], $5::text[])
+        ON CONFLICT DO NOTHING RETURNING tenant, sku";
+    let column = |field: fn(&Entry) -> &str| entries.iter().map(field).collect::<Vec<_>>();
+    let insert = sqlx::query_as(sql)
+        .bind(column(|entry| &entry.tenant))
+        .bind(column(|entry| &entry.product.sku))
+        .bind(column(|entry| &entry.product.name))
+        .bind(entries.iter().map(|entry| entry.product.cents).collect::<Vec<_>>())
+        .bind(attempts.iter().map(Attempt::workflow_id).collect::<Vec<_>>());
+    let mut new: HashSet<(String, String)> = insert.fetch_all(tx).await?.into_iter().collect();
+    Ok(entries.iter().map(|entry| new.remove(&(entry.tenant.clone(), entry.product.sku.clone()))).collect())
 }

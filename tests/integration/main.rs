@@ -2,6 +2,7 @@
 
 mod admin;
 mod adoption;
+mod batches;
 mod bulk;
 mod callbacks;
 mod cancellation;

@@ -193,6 +193,28 @@ async fn post(
     Ok(())
 }
 
+#[derive(Serialize)]
+struct Closing {
+    order: Order,
+    screening: i64,
+    #[serde(skip)]
+    pass: i64,
+}
+
+/// Posts the leg `close`, as `post` would.
+#[tx_step(batch = 16)]
+async fn close(
+    tx: &mut PgConnection,
+    #[state] outside: &Outside,
+    #[attempt] attempts: &[Attempt],
+    calls: &[Closing],
+) -> sqlx::Result<Vec<()>> {
+    for (attempt, Closing { order, screening, pass }) in attempts.iter().zip(calls) {
+        post::body(tx, outside, attempt, order, "close", Some(*screening), *pass).await?;
+    }
+    Ok(vec![(); calls.len()])
+}
+
 #[tx_step]
 async fn hand_out(tx: &mut PgConnection, id: &str, token: &str) -> sqlx::Result<()> {
     sqlx::query("UPDATE transfers SET token = $2 WHERE id = $1").bind(id).bind(token).execute(tx).await.map(drop)
@@ -267,6 +289,10 @@ pub async fn transfer(cx: &mut Ctx<'_>, order: Order) -> Result<(), Failure> {
     if is_approved {
         credit::child(cx, order.clone()).await?;
     }
-    post(cx, &order, "close", Some(screening), pass).await?;
+    match order.channel() {
+        // Workers of the first release run these too.
+        Channel::Signal => post(cx, &order, "close", Some(screening), pass).await?,
+        _ => close(cx, Closing { order, screening, pass }).await?,
+    }
     if is_approved { Ok(()) } else { Err(Failure::permanent("refused")) }
 }

@@ -55,7 +55,7 @@ impl Contender for Dbos {
         Ok(self.plain.run_with(steps, RunOptions { workflow_id: Some(&id), ..RunOptions::default() }).await?)
     }
 
-    async fn deposit(&self, _: String) -> Result<()> {
+    async fn deposit(&self, _: String, _: super::Deposits) -> Result<()> {
         bail!("dbos has no tx steps")
     }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use durable::{Ctx, Engine, Failure, step, tx_step, workflow};
 
-use super::{Contender, DEPOSIT, any_account, step_body};
+use super::{Contender, DEPOSIT, Deposits, any_account, step_body};
 use crate::stage::pool;
 
 #[step]
@@ -21,14 +21,24 @@ pub async fn plain(cx: &mut Ctx<'_>, steps: u32) -> Result<(), Failure> {
 }
 
 #[tx_step]
-async fn deposit(tx: &mut sqlx::PgConnection) -> sqlx::Result<()> {
-    sqlx::query(DEPOSIT).bind(any_account()).execute(tx).await.map(drop)
+async fn deposit(tx: &mut sqlx::PgConnection, accounts: i32) -> sqlx::Result<()> {
+    sqlx::query(DEPOSIT).bind(any_account(accounts)).execute(tx).await.map(drop)
+}
+
+/// Each call says among how many accounts to pick its own.
+#[tx_step(batch = 256)]
+async fn deposit_batched(tx: &mut sqlx::PgConnection, calls: &[i32]) -> sqlx::Result<Vec<()>> {
+    let sql = "
+        UPDATE public.accounts SET cents = cents + deposits.amount
+        FROM (SELECT id, count(*) AS amount FROM unnest($1::integer[]) AS id GROUP BY id) AS deposits WHERE accounts.id = deposits.id";
+    let accounts: Vec<i32> = calls.iter().copied().map(any_account).collect();
+    sqlx::query(sql).bind(accounts).execute(tx).await.map(|_| vec![(); calls.len()])
 }
 
 #[workflow]
-async fn deposits(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+async fn deposits(cx: &mut Ctx<'_>, is_batched: bool, accounts: i32) -> Result<(), Failure> {
     for _ in 0..3 {
-        deposit(cx).await?;
+        if is_batched { deposit_batched(cx, accounts).await? } else { deposit(cx, accounts).await? }
     }
     Ok(())
 }
@@ -51,8 +61,8 @@ impl Contender for Durable {
         Ok(plain::start(&self.worker, id, steps).await?.result().await?)
     }
 
-    async fn deposit(&self, id: String) -> Result<()> {
-        Ok(deposits::start(&self.worker, id).await?.result().await?)
+    async fn deposit(&self, id: String, how: Deposits) -> Result<()> {
+        Ok(deposits::start(&self.worker, id, how.is_batched, how.accounts).await?.result().await?)
     }
 
     async fn enqueue(&self, id: String) -> Result<()> {

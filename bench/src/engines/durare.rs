@@ -25,14 +25,14 @@ async fn plain(ctx: DurableContext, steps: u32) -> Result<()> {
 }
 
 #[durare::transaction]
-async fn deposit(ctx: &DurableContext, tx: &mut Tx<'_>) -> Result<()> {
-    tx.execute(DEPOSIT, &params![i64::from(any_account())]).await.map(drop)
+async fn deposit(ctx: &DurableContext, tx: &mut Tx<'_>, accounts: i32) -> Result<()> {
+    tx.execute(DEPOSIT, &params![i64::from(any_account(accounts))]).await.map(drop)
 }
 
 #[durare::workflow]
-async fn deposits(ctx: DurableContext, steps: u32) -> Result<()> {
-    for _ in 0..steps {
-        deposit(&ctx).await?;
+async fn deposits(ctx: DurableContext, accounts: i32) -> Result<()> {
+    for _ in 0..3 {
+        deposit(&ctx, accounts).await?;
     }
     Ok(())
 }
@@ -67,8 +67,8 @@ impl Contender for Durare {
         Ok(self.worker.start_with(Plain, steps, WorkflowOptions::with_id(id)).await?.await?)
     }
 
-    async fn deposit(&self, id: String) -> anyhow::Result<()> {
-        Ok(self.worker.start_with(Deposits, 3, WorkflowOptions::with_id(id)).await?.await?)
+    async fn deposit(&self, id: String, how: super::Deposits) -> anyhow::Result<()> {
+        Ok(self.worker.start_with(Deposits, how.accounts, WorkflowOptions::with_id(id)).await?.await?)
     }
 
     async fn enqueue(&self, id: String) -> anyhow::Result<()> {

@@ -19,6 +19,19 @@ use crate::stage::ACCOUNTS;
 pub const SLOTS: usize = 64;
 pub const DEPOSIT: &str = "UPDATE public.accounts SET cents = cents + 1 WHERE id = $1";
 
+/// How a workflow's tx steps deposit.
+#[derive(Clone, Copy)]
+pub struct Deposits {
+    /// Whether they are batched, by an engine that can do that.
+    pub is_batched: bool,
+    /// Among how many accounts each picks one.
+    pub accounts: i32,
+}
+
+impl Deposits {
+    pub const ORDINARY: Self = Self { is_batched: false, accounts: ACCOUNTS };
+}
+
 /// A worker, and a client with a pool of its own.
 pub trait Contender: Sized + Send + Sync + 'static {
     /// Counts the runs that have completed.
@@ -33,8 +46,8 @@ pub trait Contender: Sized + Send + Sync + 'static {
     /// Runs a workflow of this many steps on the worker, each of which calls [`step_body`].
     fn run(&self, id: String, steps: u32) -> impl Future<Output = Result<()>> + Send;
 
-    /// Runs a workflow of three tx steps, each a [`DEPOSIT`] to [`any_account`].
-    fn deposit(&self, id: String) -> impl Future<Output = Result<()>> + Send;
+    /// Runs a workflow of three tx steps, each a [`DEPOSIT`] to a random account.
+    fn deposit(&self, id: String, how: Deposits) -> impl Future<Output = Result<()>> + Send;
 
     /// Queues a workflow of three steps through the client.
     fn enqueue(&self, id: String) -> impl Future<Output = Result<()>> + Send;
@@ -64,6 +77,6 @@ pub fn next_body() -> oneshot::Receiver<Instant> {
     time
 }
 
-pub fn any_account() -> i32 {
-    fastrand::i32(1..=ACCOUNTS)
+pub fn any_account(accounts: i32) -> i32 {
+    fastrand::i32(1..=accounts)
 }

@@ -36,7 +36,7 @@ async fn by_hand(pool: PgPool, part: Part) -> Result<()> {
             begin += "DECLARE guard CURSOR WITH HOLD FOR SELECT durable.refuse_commit()";
         }
         let mut tx = connection.begin_with(AssertSqlSafe(begin)).await?;
-        sqlx::query(DEPOSIT).bind(any_account()).execute(&mut *tx).await?;
+        sqlx::query(DEPOSIT).bind(any_account(crate::stage::ACCOUNTS)).execute(&mut *tx).await?;
         if part >= Part::Checkpoint {
             let seen = if part >= Part::Guard { "durable.allow_commit('guard', false)::int" } else { "1" };
             let insert = format!(

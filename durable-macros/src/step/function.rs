@@ -14,7 +14,7 @@ use super::expand::Call;
 use super::parameters::{Parameters, Passed, fingerprint};
 use super::policy::Policy;
 use crate::enclosure::{Enclosure, enclosure};
-use crate::function::{self, Parsed, first_argument, inside_option, local, may_be_generic, mentions};
+use crate::function::{self, Parsed, first_argument, last_segment, local, may_be_generic, mentions};
 use crate::mistakes::Mistakes;
 use crate::options::{self, Options};
 
@@ -46,8 +46,10 @@ pub(crate) fn attribute(kind: Kind, options: TokenStream, item: TokenStream) -> 
     let Some(name) = options.name(Some(&body.sig.ident)) else { return mistakes.into_token_stream() };
 
     let parameters = Parameters::read(&mut body, &library, &policy, &mut mistakes);
-    let value_type =
-        if policy.polls() { polled_type(&body, &library) } else { function::value_type(&body, &library, "step") };
+    let value_type = match Wrapper::of(&policy) {
+        Some(wrapper) => wrapper.unwrapped(&body, &library),
+        None => function::value_type(&body, &library, "step"),
+    };
     let value_type = mistakes.catch(value_type).unwrap_or_else(|| stand_in(&body, &policy));
     let is_method = has_self || enclosure.is_some();
     let expansion = Step { body, is_method, library, name, policy, parameters, value_type }.expand(mistakes.is_empty());
@@ -154,21 +156,47 @@ impl Step {
             place,
             is_generic: !generics.is_empty() || parameters.passed.iter().any(|passed| mentions(&passed.ty, "impl")),
         };
-        call.expand()
+        match &parameters.passed[..] {
+            [argument] if policy.is_batched() => call.expand_batched(&argument.name),
+            _ => call.expand(),
+        }
     }
 }
 
-/// The `T` of a polling step's `Result<Option<T>, E>`. The `Option` must be written out: a trait could see through an alias, but
-/// would report a type that is no `Option` once for each place where the expansion names `T`.
-fn polled_type(function: &ItemFn, library: &Path) -> syn::Result<TokenStream> {
-    let (found, place) = match &function.sig.output {
-        ReturnType::Type(_, ty) => (first_argument(ty).and_then(inside_option), ty.to_token_stream()),
-        ReturnType::Default => (None, function.sig.ident.to_token_stream()),
-    };
-    let message = "a step with `poll` must return `Result<Option<T>, E>`, with the `Option` written out: give `Ok(None)` \
-                   to look again later, and `Ok(Some(value))` to end";
-    let found = found.ok_or_else(|| syn::Error::new_spanned(place, message))?;
-    function::value_type(function, library, "step").map(|_| found.to_token_stream())
+/// The type around the callers' `T` in the result of a step that polls or is batched. It must be written out: a trait could see through
+/// an alias, but would report a wrong type once for each place where the expansion names `T`.
+struct Wrapper {
+    name: &'static str,
+    mistake: &'static str,
+}
+
+impl Wrapper {
+    fn of(policy: &Policy) -> Option<Self> {
+        let (name, mistake) = if policy.is_batched() {
+            (
+                "Vec",
+                "a step with `batch` must return `Result<Vec<T>, E>`, with the `Vec` written out: give one result for each call, in order",
+            )
+        } else {
+            let mistake = "a step with `poll` must return `Result<Option<T>, E>`, with the `Option` written out: give `Ok(None)` to look \
+                           again later, and `Ok(Some(value))` to end";
+            policy.polls().then_some(("Option", mistake))?
+        };
+        Some(Self { name, mistake })
+    }
+
+    fn inside<'t>(&self, ty: &'t Type) -> Option<&'t Type> {
+        first_argument(ty).filter(|_| last_segment(ty).is_some_and(|last| last.ident == self.name))
+    }
+
+    fn unwrapped(&self, function: &ItemFn, library: &Path) -> syn::Result<TokenStream> {
+        let (found, place) = match &function.sig.output {
+            ReturnType::Type(_, ty) => (first_argument(ty).and_then(|value| self.inside(value)), ty.to_token_stream()),
+            ReturnType::Default => (None, function.sig.ident.to_token_stream()),
+        };
+        let found = found.ok_or_else(|| syn::Error::new_spanned(place, self.mistake))?;
+        function::value_type(function, library, "step").map(|_| found.to_token_stream())
+    }
 }
 
 /// The value type to use for a step whose return type has been refused. It is the type that callers most likely expect,
@@ -195,7 +223,7 @@ fn stand_in(function: &ItemFn, policy: &Policy) -> TokenStream {
         Some(GenericArgument::Type(value)) => value,
         _ => &*ty,
     };
-    inside_option(value).filter(|_| policy.polls()).unwrap_or(value).to_token_stream()
+    Wrapper::of(policy).and_then(|wrapper| wrapper.inside(value)).unwrap_or(value).to_token_stream()
 }
 
 fn generic_arguments(function: &ItemFn) -> Vec<&Ident> {

@@ -95,6 +95,7 @@ impl Expander<'_> {
 
         let mut options = Options::new(entries, &Policy::keys(kind), self.mistakes);
         let policy = Policy::read(kind, &mut options);
+        options.refuse("batch", "needs a body that takes a slice of calls: make this step a function");
         let name = options.name(name_of(&statement.pat)).unwrap_or_else(|| {
             self.mistakes
                 .add(&statement.pat, "this pattern gives the step no name: add `name = \"..\"` to its attribute");

@@ -7,7 +7,7 @@ use syn::{Ident, ItemFn, PatType, Path, Type, parse_quote_spanned};
 
 use super::Kind;
 use super::policy::Policy;
-use super::supplies::Supplies;
+use super::supplies::{Supplies, behind_shared_reference};
 use crate::function::{self, local, mentions, name_of, reference, take_attribute};
 use crate::mistakes::Mistakes;
 
@@ -45,6 +45,9 @@ impl Parameters {
             let argument = parameters.argument(parameter, library, policy, mistakes);
             parameters.arguments.push(argument);
         }
+        if policy.is_batched() {
+            parameters.take_batch(&function.sig.ident, mistakes);
+        }
         if policy.kind == Kind::Tx && !parameters.has_transaction {
             mistakes.add(
                 &function.sig.ident,
@@ -52,6 +55,25 @@ impl Parameters {
             );
         }
         parameters
+    }
+
+    /// Makes a batched step's caller pass one element of the slice that its body takes.
+    fn take_batch(&mut self, step: &Ident, mistakes: &mut Mistakes) {
+        const MESSAGE: &str = "a step with `batch` takes its calls as one slice of an owned type, as in `credits: &[Credit]`, and \
+                               no other argument: put what a call needs in that type";
+        let mut slices = 0;
+        for Passed { ty, .. } in &mut self.passed {
+            match behind_shared_reference(ty) {
+                Some(Type::Slice(slice)) if slices == 0 && reference(&slice.elem).is_none() => {
+                    *ty = (*slice.elem).clone()
+                }
+                _ => return mistakes.add(ty, MESSAGE),
+            }
+            slices += 1;
+        }
+        if slices == 0 {
+            mistakes.add(step, MESSAGE);
+        }
     }
 
     fn argument(
@@ -71,8 +93,14 @@ impl Parameters {
             return self.supplies.context(ty, mistakes);
         }
         if attempt.is_some() {
-            if reference(ty).is_none_or(|reference| reference.mutability.is_some()) {
-                mistakes.add(ty, "an `#[attempt]` parameter has the type `&durable::Attempt`");
+            if behind_shared_reference(ty).is_none_or(|inside| matches!(inside, Type::Slice(_)) != policy.is_batched())
+            {
+                let expected = if policy.is_batched() {
+                    "`&[durable::Attempt]` in a step with `batch`"
+                } else {
+                    "`&durable::Attempt`"
+                };
+                mistakes.add(ty, format!("an `#[attempt]` parameter has the type {expected}"));
             }
             return self.supplies.attempt(ty.span());
         }

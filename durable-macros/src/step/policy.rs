@@ -20,6 +20,8 @@ pub(super) struct Policy {
     timeout: Option<Duration>,
     heartbeat: Option<Duration>,
     at_most_once: bool,
+    /// An expression of type `usize`.
+    batch: Option<TokenStream>,
     /// The options among those above that are given as expressions, to be evaluated at each call.
     computed: Vec<(&'static str, Expr)>,
     isolation: &'static str,
@@ -37,7 +39,7 @@ const ISOLATION_LEVELS: [(&str, &str); 3] =
 impl Policy {
     pub fn keys(kind: Kind) -> Vec<&'static str> {
         let common = ["name", "retries", "backoff", "timeout", "retry_if", "rate_limit", "limit_key", "late", "poll"];
-        let own = ["heartbeat", "at_most_once"].into_iter().chain((kind == Kind::Tx).then_some("isolation"));
+        let own = ["heartbeat", "at_most_once", "batch"].into_iter().chain((kind == Kind::Tx).then_some("isolation"));
         common.into_iter().chain(own).collect()
     }
 
@@ -53,7 +55,17 @@ impl Policy {
             options.literal(key, "20s").and_then(|text| options.mistakes.catch(options::duration(&text.value(), &text)))
         });
         let at_most_once = options.flag("at_most_once");
-        if kind == Kind::Tx {
+        let size =
+            |value: &Expr| count(value).filter(|size| (1..=10_000).contains(size)).map(|size| quote!(#size as usize));
+        let batch =
+            options.expression("batch").map(Expr::into_token_stream).or_else(|| options.value("batch", "256", size));
+        // A step is batched even if its size is a mistake, so that its callers still pass what they expect to.
+        let batch = options.entry("batch").map(|_| batch.unwrap_or(quote!(1)));
+        if batch.is_some() {
+            for key in ["poll", "heartbeat", "at_most_once"] {
+                options.refuse(key, "cannot go with `batch`: remove one");
+            }
+        } else if kind == Kind::Tx {
             options.refuse("at_most_once", "is for a `#[step]`: a tx step commits exactly once without it");
             options.refuse(
                 "heartbeat",
@@ -89,6 +101,7 @@ impl Policy {
             timeout,
             heartbeat,
             at_most_once,
+            batch,
             computed: computed.into_iter().flatten().collect(),
             isolation: isolation.unwrap_or(ISOLATION_LEVELS[0].1),
             late: late.unwrap_or("Unsaid"),
@@ -136,8 +149,12 @@ impl Policy {
     }
 
     /// The library's function that makes a call of the step.
-    pub fn caller(&self) -> &'static str {
-        if self.late == "Skip" { "call_or_skip" } else { "call" }
+    pub fn caller(&self, prefix: &str) -> Ident {
+        Ident::new(&format!("{prefix}{}", if self.late == "Skip" { "_or_skip" } else { "" }), Span::call_site())
+    }
+
+    pub fn is_batched(&self) -> bool {
+        self.batch.is_some()
     }
 
     pub fn polls(&self) -> bool {
@@ -165,6 +182,7 @@ impl Policy {
         let (retries, backoff, poll) = (self.retries, range(self.backoff), option(self.poll.map(range)));
         let (timeout, rate_limit) = (option(self.timeout.map(duration)), option(self.rate_limit.as_ref()));
         let (heartbeat, at_most_once) = (option(self.heartbeat.map(duration)), self.at_most_once);
+        let batch = option(self.batch.as_ref());
         let [level, late] = [self.isolation, self.late].map(|variant| Ident::new(variant, Span::call_site()));
         let isolation = option((self.kind == Kind::Tx).then(|| quote!(#library::__private::Isolation::#level)));
         quote! {
@@ -177,6 +195,7 @@ impl Policy {
                     timeout: #timeout,
                     heartbeat: #heartbeat,
                     at_most_once: #at_most_once,
+                    batch: #batch,
                     rate_limit: #rate_limit,
                     isolation: #isolation,
                     late: #library::__private::Late::#late,

@@ -117,7 +117,7 @@ impl Supplies {
     }
 }
 
-fn behind_shared_reference(ty: &Type) -> Option<&Type> {
+pub(super) fn behind_shared_reference(ty: &Type) -> Option<&Type> {
     let mut inside = &*reference(ty).filter(|reference| reference.mutability.is_none())?.elem;
     while let Type::Paren(paren) = inside {
         inside = &paren.elem;

@@ -20,6 +20,26 @@ BEGIN
     END IF;
 END $$;
 
+-- The same for a batch of tx steps. `held_ids` has the runs' ids in hexadecimal, between commas. This waits for no run: if some are locked
+-- or lost, it fails with their tokens as the detail.
+CREATE OR REPLACE FUNCTION durable.begin_tx_batch(held_ids text, tokens bigint[], worker_mark bigint, own_mark bigint)
+RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    ids       text[] := ARRAY(SELECT convert_from(decode(id, 'hex'), 'UTF8') FROM unnest(string_to_array(held_ids, ',')) AS id);
+    -- Each tag takes a place in the server's lock table, which is sized for 64 in a transaction. A fork or a termination of a run beyond
+    -- these waits for the batch instead of ending it.
+    marks     bigint[] := ARRAY(SELECT durable.mark_of(id) FROM unnest(ids[:32]) AS id);
+    is_tagged boolean := durable.begin_write(ARRAY[worker_mark, own_mark] || marks) IS NOT NULL;
+    held      bigint[] := durable.hold_runs(ids, tokens);
+BEGIN
+    IF cardinality(held) < cardinality(tokens) THEN
+        RAISE EXCEPTION 'some runs of the batch are locked, or no longer held by this worker' USING ERRCODE = 'DR001',
+            DETAIL = (SELECT string_agg(token::text, ',') FROM unnest(tokens) AS token WHERE token <> ALL (held));
+    END IF;
+END $$;
+
 -- What workers of format 1 call. Up to Postgres 16, each CALL with other literals is a new entry in pg_stat_statements.
 CREATE OR REPLACE PROCEDURE durable.begin_tx_step(held_id bytea, held_token bigint, worker_mark bigint, own_mark bigint)
 LANGUAGE plpgsql AS $$

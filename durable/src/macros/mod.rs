@@ -149,6 +149,7 @@ pub use durable_postgres_macros::workflow;
 /// | `timeout = "20s"` | how long one attempt may take; unlimited by default |
 /// | `heartbeat = "30s"` | how long an attempt may go without a [heartbeat](crate::Attempt::heartbeat) before it has timed out |
 /// | `at_most_once` | the step's beginning is committed before its body runs. If it is then cut off, it fails as [`Interrupted`](crate::FailureKind::Interrupted). `retries` apply only to the errors that it returns |
+/// | `batch = 256` | the body takes up to this many calls at once, from any runs, as [below](#batches) |
 /// | `rate_limit = "mail"` | the [`RateLimit`](crate::RateLimit) from which each attempt takes a token. The run stalls if none of that name has been declared |
 /// | `limit_key = order.tenant` | an expression over the caller's arguments, of a `Display` type: the key for that limit's rate per key. The run's own limit key by default |
 /// | `late = "skip"`, `late = "run"` | what a run does whose history already goes on beyond a new call: records `T::default()` without running it, or catches up as often as it comes |
@@ -192,6 +193,30 @@ pub use durable_postgres_macros::workflow;
 ///
 /// `None` is not a failed attempt, and renews the step's `retries`, which thus count the failures in a row. `timeout` and
 /// `rate_limit` apply to each look.
+///
+/// # Batches
+///
+/// With `batch`, the body takes a slice of calls as its only argument, and returns one result for each, in order. A workflow still
+/// makes one call and gets one result.
+///
+/// ```
+/// use durable::{Attempt, Ctx, Failure, step, workflow};
+/// # async fn bulk_api(_: &[String], keys: &[&str]) -> Result<Vec<u64>, Failure> { Ok(vec![0; keys.len()]) }
+///
+/// #[step(batch = 100, retries = 3)]
+/// async fn send(#[attempt] attempts: &[Attempt], addresses: &[String]) -> Result<Vec<u64>, Failure> {
+///     let keys: Vec<&str> = attempts.iter().map(Attempt::idempotency_key).collect();
+///     bulk_api(addresses, &keys).await
+/// }
+///
+/// #[workflow]
+/// async fn welcome(cx: &mut Ctx<'_>, address: String) -> Result<u64, Failure> {
+///     send(cx, address).await
+/// }
+/// ```
+///
+/// If a plain step's body fails, that is a failed attempt of every call in the batch. A [tx step](macro@tx_step)'s batch is rolled back and
+/// divided instead, until the failure belongs to one call.
 pub use durable_postgres_macros::step;
 
 /// Makes an async function a step whose writes commit together with its checkpoint: exactly once.

@@ -36,6 +36,8 @@ pub struct StepSpec {
     /// How long an attempt may go without a heartbeat.
     pub heartbeat: Option<Duration>,
     pub at_most_once: bool,
+    /// The most calls in one call of the body, if that takes a slice of them.
+    pub batch: Option<usize>,
     pub rate_limit: Option<&'static str>,
     /// `None` for a plain step.
     pub isolation: Option<Isolation>,

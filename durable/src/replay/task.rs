@@ -1,5 +1,6 @@
 //! What an operation asks of the worker, as data.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use super::Wait;
@@ -8,8 +9,9 @@ use crate::model::{Content, Late, NewChild, Outgoing, ParentLink, Spec};
 /// The work behind one operation. Times are the database's, in microseconds.
 #[derive(Clone)]
 pub(crate) enum Task {
-    /// A step, with its rate limit key if the call has one.
-    Step(Spec, Option<Arc<str>>, StandIn),
+    /// A step, with its rate limit key if the call has one. A call that can join a batch also has what the batch needs of it, whose type
+    /// belongs to a higher layer.
+    Step(Spec, Option<Arc<str>>, Option<Arc<dyn Any + Send + Sync>>, StandIn),
     Wait(Wait),
     Now,
     Uuid,

@@ -1,11 +1,23 @@
 //! The statements around a tx step's body, on the step's own connection.
 
-use std::fmt::Write;
-
+use sqlx::postgres::PgDatabaseError;
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgTransaction};
 
+use super::columns::Columns;
 use super::{Schema, StepWrite, interval, sqlstate};
 use crate::model::{Fence, Isolation};
+
+/// A batch that waits longer for a lock is divided, so that one call cannot hold up the others. It is also how two batches that lock the
+/// same rows in different orders settle, long before Postgres would look for a deadlock.
+const LONGEST_BATCH_LOCK_WAIT: &str = "100ms";
+
+/// The checkpoint of one call in a batch.
+pub(crate) struct BatchedCheckpoint<'a> {
+    pub step: &'a StepWrite,
+    pub number: i64,
+    pub output: &'a str,
+    pub fingerprint: Option<i64>,
+}
 
 /// Whether [`begin`] found the fence stale.
 pub(crate) fn is_lost(error: &sqlx::Error) -> bool {
@@ -45,23 +57,60 @@ pub(crate) async fn begin<'c>(
     isolation: Isolation,
     tag: i64,
 ) -> sqlx::Result<PgTransaction<'c>> {
+    let (Fence { token, worker, .. }, hex_id) = (fence, hex(&fence.id));
+    // The numbers are quoted so that their size does not decide their type, which `pg_stat_statements` tells statements apart by.
+    let fenced = format!("SELECT {schema}.begin_tx_step_for(E'\\\\x{hex_id}', '{token}', '{worker}', '{tag}')");
+    begin_with(connection, schema, isolation, &fenced).await
+}
+
+/// The same for a batch of steps of these runs, which are one worker's. If it waits for any lock for `LONGEST_BATCH_LOCK_WAIT`, it fails.
+pub(crate) async fn begin_batch<'c>(
+    connection: &'c mut PgConnection,
+    schema: &Schema,
+    fences: &[&Fence],
+    isolation: Isolation,
+    tag: i64,
+) -> sqlx::Result<PgTransaction<'c>> {
+    let ids = fences.iter().map(|fence| hex(&fence.id)).collect::<Vec<_>>().join(",");
+    let tokens = fences.iter().map(|fence| fence.token.to_string()).collect::<Vec<_>>().join(",");
+    let worker = fences.first().map_or(0, |fence| fence.worker);
+    let fenced = format!(
+        "SET LOCAL lock_timeout = '{LONGEST_BATCH_LOCK_WAIT}';
+         SELECT {schema}.begin_tx_batch('{ids}', '{{{tokens}}}', '{worker}', '{tag}')"
+    );
+    begin_with(connection, schema, isolation, &fenced).await
+}
+
+/// The tokens of the runs that [`begin_batch`] could not fence, if that is why it failed.
+pub(crate) fn not_held(error: &sqlx::Error) -> Option<Vec<i64>> {
+    let error = error.as_database_error().filter(|_| is_lost(error))?.try_downcast_ref::<PgDatabaseError>()?;
+    error.detail()?.split(',').map(|token| token.parse().ok()).collect()
+}
+
+async fn begin_with<'c>(
+    connection: &'c mut PgConnection,
+    schema: &Schema,
+    isolation: Isolation,
+    fenced: &str,
+) -> sqlx::Result<PgTransaction<'c>> {
     let level = match isolation {
         Isolation::ReadCommitted => "READ COMMITTED",
         Isolation::RepeatableRead => "REPEATABLE READ",
         Isolation::Serializable => "SERIALIZABLE",
     };
-    let Fence { token, worker, .. } = fence;
-    let hex_id = fence.id.bytes().fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    });
-    // The numbers are quoted so that their size does not decide their type, which `pg_stat_statements` tells statements apart by.
     let sql = format!(
         "BEGIN ISOLATION LEVEL {level};
-         SELECT {schema}.begin_tx_step_for(E'\\\\x{hex_id}', '{token}', '{worker}', '{tag}');
+         {fenced};
          DECLARE durable_tx_step CURSOR WITH HOLD FOR SELECT {schema}.refuse_commit()"
     );
     connection.begin_with(AssertSqlSafe(sql)).await
+}
+
+fn hex(text: &str) -> String {
+    text.bytes()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
 }
 
 /// Writes the checkpoint. This is the transaction's last statement, so it fails if any earlier one did. Returns false
@@ -101,6 +150,35 @@ pub(crate) async fn record(
         .execute(tx)
         .await
         .map(|done| done.rows_affected() > 0)
+}
+
+/// The same for a batch, which on Citus always commits in two phases. Returns false if any of its keys has a checkpoint already.
+pub(crate) async fn record_batch(
+    tx: &mut PgConnection,
+    schema: &Schema,
+    all: &[BatchedCheckpoint<'_>],
+) -> sqlx::Result<bool> {
+    let sql = "
+        INSERT INTO durable.checkpoints
+            (workflow_id, run_id, build, key, attempt, started_at, recorded_at, number, output, fingerprint, seen)
+        SELECT id, run_id, build, key, attempt, moment - took, moment, number, output::jsonb, fingerprint, seen
+        FROM durable.allow_commit('durable_tx_step', true), durable.now() AS moment,
+             unnest($1::text[], $2::uuid[], $3::text[], $4::text[], $5::integer[], $6::interval[], $7::bigint[], $8::text[], $9::bigint[], $10::bigint[])
+                 AS w (id, run_id, build, key, attempt, took, number, output, fingerprint, seen)
+        ON CONFLICT DO NOTHING";
+    let mut columns = Columns::default();
+    columns.add(all, |it| it.step.fence.id.as_str())?;
+    columns.add(all, |it| it.step.fence.run_id)?;
+    columns.add(all, |it| it.step.build())?;
+    columns.add(all, |it| &*it.step.key)?;
+    columns.add(all, |it| it.step.attempt())?;
+    columns.add(all, |it| interval(it.step.took))?;
+    columns.add(all, |it| it.number)?;
+    columns.add(all, |it| it.output)?;
+    columns.add(all, |it| it.fingerprint)?;
+    columns.add(all, |it| it.step.seen)?;
+    let done = sqlx::query_with(schema.sql(sql), columns.into_arguments()).execute(tx).await?;
+    Ok(done.rows_affected() == all.len() as u64)
 }
 
 /// Checks, before a rollback, that this is still the fenced transaction and that none of its statements has failed. If

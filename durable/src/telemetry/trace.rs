@@ -30,6 +30,13 @@ pub(crate) fn step_span(key: &str, attempt: u32) -> Span {
     span
 }
 
+/// The span of one batch of a step's calls. It belongs to no one run.
+pub(crate) fn batch_span(step: &str, calls: usize) -> Span {
+    let span = tracing::info_span!(parent: None, "batch", step, calls, otel.name = Empty);
+    name_for_export(&span, step);
+    span
+}
+
 pub(crate) fn note_outcome(span: &Span, outcome: &str) {
     span.record("outcome", outcome);
     mark_for_export(span, !matches!(outcome, "ok" | "not_yet" | "interrupted"));

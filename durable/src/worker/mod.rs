@@ -3,6 +3,7 @@
 //!
 //! This layer may use `workflow` and the layers below it. It knows nothing of the engine that launched it.
 
+mod batch;
 mod claim;
 mod crash_loop;
 mod incidents;
@@ -90,6 +91,7 @@ pub(crate) struct Worker {
     /// One permit for each run that may wait in memory. A pass that only waits exchanges its slot for one of these.
     residents: Arc<Semaphore>,
     tx_permits: tx_permits::TxPermits,
+    batcher: Arc<batch::Batcher>,
     monitor_permits: crash_loop::MonitorPermits,
     faults: Mutex<Faults>,
     /// The passes under way, by fencing token.
@@ -124,6 +126,7 @@ impl Worker {
             slots: Arc::new(Semaphore::new(settings.concurrency as usize)),
             residents: Arc::new(Semaphore::new(settings.residents as usize)),
             tx_permits: tx_permits::TxPermits::new(store.connections.clone()),
+            batcher: Arc::default(),
             environment: Arc::new(environment),
             monitor_permits: crash_loop::MonitorPermits::default(),
             faults: Mutex::default(),

@@ -16,6 +16,7 @@ const LONGEST_REUSE: Duration = Duration::from_millis(250);
 /// A connection that is kept for the run's next tx step, with its permit from [`TxPermits::open`].
 pub(super) type Reusable = (Pooled, OwnedSemaphorePermit);
 
+#[derive(Clone)]
 pub(super) struct TxPermits {
     connections: Arc<Connections>,
     /// One permit for each transaction under way. The supervisor holds it, so it is freed even if the workflow stops

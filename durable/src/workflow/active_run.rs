@@ -82,7 +82,7 @@ impl ActiveRun {
     }
 
     /// Whether the test kit has just crashed the worker, at this moment of the step with this key.
-    pub(super) fn crashes_at(&self, key: &str, moment: Moment) -> bool {
+    pub fn crashes_at(&self, key: &str, moment: Moment) -> bool {
         self.environment.controls.as_ref().is_some_and(|controls| controls.crashes_at(self.workflow, key, moment))
     }
 }

@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
+use super::ActiveRun;
 use super::blocked::Writing;
 use super::execution::ExecutionFacts;
-use super::{ActiveRun, Step};
 use crate::model::Fence;
 use crate::round_trip::SecretKeys;
 use crate::store::{Publication, Unpublished};
@@ -35,15 +35,21 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub(super) fn new<T>(Step { run, key, seen, shielded, .. }: &Step<T>, execution: ExecutionFacts) -> Self {
+    pub(crate) fn new(
+        run: &Arc<ActiveRun>,
+        key: &Arc<str>,
+        seen: i64,
+        shielded: bool,
+        execution: ExecutionFacts,
+    ) -> Self {
         Self {
             fence: run.fence.clone(),
             run: Some(run.clone()),
             key: key.clone(),
-            seen: *seen,
+            seen,
             execution,
             cursor: run.cursors.lock().get(key).cloned(),
-            cancelled: if *shielded { CancellationToken::new() } else { run.replay.cancellation() },
+            cancelled: if shielded { CancellationToken::new() } else { run.replay.cancellation() },
             idempotency_key: OnceLock::new(),
             published: Mutex::default(),
         }
@@ -54,7 +60,8 @@ impl Attempt {
     pub fn for_test(number: u32) -> Self {
         let fence = Arc::new(Fence { id: "test".into(), run_id: Uuid::nil(), token: 0, worker: 0, build: "".into() });
         let (cursor, timing, blocked, cancelled, idempotency_key, published) = Default::default();
-        let execution = ExecutionFacts { attempt: number, began: Instant::now(), timing, is_tx: false, blocked };
+        let execution =
+            ExecutionFacts { attempt: number, began: Instant::now(), timing, is_tx: false, is_batched: false, blocked };
         Self { fence, run: None, key: "test".into(), seen: 0, execution, cursor, cancelled, idempotency_key, published }
     }
 
@@ -114,12 +121,18 @@ impl Attempt {
             let _writing = self.execution.blocked.as_ref().map(|blocked| Writing::begin(blocked, false));
             match written.await {
                 Ok(()) => {}
-                // The pass is about to be dropped.
-                Err(Unpublished::Lost) => std::future::pending().await,
+                Err(Unpublished::Lost) => self.wait_to_be_dropped().await,
                 // The step goes on without publishing, so that its result is still recorded.
                 Err(Unpublished::Stalled(stall)) => run.replay.stall_as(stall),
             }
             Ok(())
+        }
+    }
+
+    /// For a step that has found its run lost. Its pass is about to drop it, unless it is in a batch.
+    pub(super) async fn wait_to_be_dropped(&self) {
+        if !self.execution.is_batched {
+            std::future::pending().await
         }
     }
 

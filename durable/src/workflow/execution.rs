@@ -1,6 +1,5 @@
 //! One execution of a step's body, inside the workflow's future.
 
-use std::any::type_name;
 use std::future::{pending, poll_fn};
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
@@ -13,11 +12,11 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::coop::has_budget_remaining;
 
 use super::controls::Moment;
-use super::{Attempt, Blocked, Step, TxGrant, hooks, missing_state};
-use crate::model::{Stall, Timing, context, current_workflow, text};
+use super::{Attempt, Blocked, Step, TxGrant, hooks, supplies};
+use crate::model::{Stall, Timing, current_workflow, text};
 use crate::store::Fault;
 use crate::telemetry::trace;
-use crate::{Failure, FailureKind, RoundTrip};
+use crate::{Failure, FailureKind, Refusal, RoundTrip};
 
 /// A supervisor's permission for one execution of a step's body. The supervisor withdraws it by dropping the receiver
 /// of `reply`.
@@ -35,11 +34,13 @@ pub(crate) struct Grant {
 
 /// What an [`Attempt`] and a checkpoint need to know of an execution. Most of it comes from the [`Grant`].
 #[derive(Clone)]
-pub(super) struct ExecutionFacts {
+pub(crate) struct ExecutionFacts {
     pub attempt: u32,
     pub began: Instant,
     pub timing: Timing,
     pub is_tx: bool,
+    /// Whether it is part of a batch, which goes on for the other runs if this one is lost.
+    pub is_batched: bool,
     pub blocked: Option<watch::Sender<Blocked>>,
 }
 
@@ -58,6 +59,7 @@ pub(crate) enum Phase {
 }
 
 /// The failure of one attempt, and whether the step's `retry_if` allows another.
+#[derive(Clone)]
 pub struct AttemptFailure {
     pub(crate) failure: Failure,
     pub(crate) may_retry: bool,
@@ -102,7 +104,14 @@ pub(crate) enum Report {
 }
 
 impl Report {
-    pub(super) fn of_failure(failed: AttemptFailure) -> Self {
+    pub(super) fn of_value(key: &str, encoded: Result<String, Refusal>) -> Self {
+        match encoded {
+            Ok(json) => Self::Returned(json.into()),
+            Err(refusal) => Self::Unstorable(format!("the result of step {key:?} cannot be stored: {refusal}")),
+        }
+    }
+
+    pub fn of_failure(failed: AttemptFailure) -> Self {
         failed.failure.stall().cloned().map_or(Self::Failed(failed), Self::Stall)
     }
 
@@ -143,7 +152,8 @@ pub struct BodyRunner<'s, T> {
 impl<'s, T> Execution<'s, T> {
     pub(super) fn new(step: &'s Step<T>, Grant { attempt, timing, tx, blocked, reply, phase, .. }: Grant) -> Self {
         let span = trace::step_span(&step.key, attempt);
-        let facts = ExecutionFacts { attempt, began: Instant::now(), timing, is_tx: tx.is_some(), blocked };
+        let facts =
+            ExecutionFacts { attempt, began: Instant::now(), timing, is_tx: tx.is_some(), is_batched: false, blocked };
         Self { tx, runner: BodyRunner { step, facts, report: None, reply: Some(reply), phase, span } }
     }
 
@@ -157,43 +167,36 @@ impl<'s, T> Execution<'s, T> {
 impl<'s, T> BodyRunner<'s, T> {
     /// The value of an `#[attempt]` parameter.
     pub fn attempt(&self) -> Attempt {
-        Attempt::new(self.step, self.facts.clone())
+        let Step { run, key, seen, shielded, .. } = self.step;
+        Attempt::new(run, key, *seen, *shielded, self.facts.clone())
     }
 
     /// The value of a `#[state]` parameter.
     pub fn state<S: ?Sized + 'static>(&mut self) -> Option<&'s S> {
-        let state = self.step.run.environment.states.get();
-        state.or_else(|| self.lacks(&missing_state(type_name::<S>())))
+        self.or_stall(supplies::state(&self.step.run, &self.step.key))
     }
 
     /// The value of a `#[context]` parameter that is an `Option`.
     pub fn optional_context<C: RoundTrip>(&mut self) -> Option<Option<C>> {
-        let context = self.step.run.context.get().map(|json| context::decode(json)).transpose();
-        context.map_err(|stall| self.report = Some(Report::Stall(stall))).ok()
+        self.or_stall(supplies::optional_context(&self.step.run))
     }
 
     /// The value of any other `#[context]` parameter.
     pub fn context<C: RoundTrip>(&mut self) -> Option<C> {
-        self.optional_context()?.or_else(|| {
-            self.lacks(&format!(
-                "needs a `#[context]` of type `{}`, and the run was started without one. Make the parameter an `Option`",
-                type_name::<C>()
-            ))
-        })
+        self.or_stall(supplies::context(&self.step.run, &self.step.key))
     }
 
-    fn lacks<V>(&mut self, what: &str) -> Option<V> {
-        self.report = Some(Report::Stall(Stall::mismatch(&format!("step {:?} {what}", self.step.key))));
-        None
+    fn or_stall<V>(&mut self, found: Result<V, Stall>) -> Option<V> {
+        found.map_err(|stall| self.report = Some(Report::Stall(stall))).ok()
     }
 
     /// Runs a body, checks that its value can be stored, and sets the report. It does nothing if there is a report already.
     pub async fn run(&mut self, body: impl Future<Output = Result<T, NoValue>>) {
         let Step { run, key, codec, lacks_key, .. } = self.step;
         if *lacks_key {
-            self.lacks::<()>(
-                "gives a secret, and the engine has no key. Pass one to `secret_key` on the builder, then resume",
-            );
+            self.report = Some(Report::Stall(Stall::mismatch(&format!(
+                "step {key:?} gives a secret, and the engine has no key. Pass one to `secret_key` on the builder, then resume"
+            ))));
         }
         if self.report.is_some() {
             return;
@@ -205,7 +208,9 @@ impl<'s, T> BodyRunner<'s, T> {
         let body = catching_panics(body);
         let body = match &run.environment.hooks[..] {
             [] => body.left_future(),
-            hooks => Box::pin(hooks::around_step(hooks, self.attempt(), &self.phase, body)).right_future(),
+            hooks => {
+                Box::pin(async { hooks::around_step(hooks, &self.attempt(), &self.phase, body).await }).right_future()
+            }
         };
         let Some(result) = self.poll_as_step(body).await else { return };
         if run.environment.hooks.is_empty() {
@@ -215,10 +220,7 @@ impl<'s, T> BodyRunner<'s, T> {
             return pending().await;
         }
         self.report = Some(match result {
-            Ok(value) => match (codec.encode)(&value, run.environment.encoding.size_limit) {
-                Ok(json) => Report::Returned(json.into()),
-                Err(refusal) => Report::Unstorable(format!("the result of step {key:?} cannot be stored: {refusal}")),
-            },
+            Ok(value) => Report::of_value(key, (codec.encode)(&value, run.environment.encoding.size_limit)),
             Err(NoValue::Failed(failed)) => Report::of_failure(failed),
             Err(NoValue::NotYet) => Report::NotYet,
         });
@@ -241,7 +243,7 @@ impl<'s, T> BodyRunner<'s, T> {
     }
 }
 
-async fn catching_panics<T>(body: impl Future<Output = Result<T, NoValue>>) -> Result<T, NoValue> {
+pub(super) async fn catching_panics<T>(body: impl Future<Output = Result<T, NoValue>>) -> Result<T, NoValue> {
     AssertUnwindSafe(body).catch_unwind().await.unwrap_or_else(|panic| {
         let message = format!("the step panicked: {}", text::of_panic(&*panic));
         Err(NoValue::Failed(AttemptFailure::retryable(Failure::new(FailureKind::Panic, &message))))

@@ -25,6 +25,11 @@ pub(super) struct Item {
 }
 
 impl Item {
+    /// Whether the two are different items of one fan-out. The fan-out drops neither for the other's outcome.
+    pub fn is_sibling_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.cancellation, &other.cancellation) && !std::ptr::eq(self, other)
+    }
+
     fn self_and_outer(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |item| item.outer.as_deref())
     }

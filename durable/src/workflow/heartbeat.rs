@@ -1,7 +1,6 @@
 //! The heartbeats by which a long step shows that it is alive, and says how far it has got.
 
 use std::any::type_name;
-use std::future::pending;
 use std::sync::Arc;
 
 use super::blocked::Writing;
@@ -61,8 +60,7 @@ impl Attempt {
         run.cursors.lock().insert(self.key.clone(), cursor);
         match run.environment.store.record(&run.fence, "record a heartbeat", write).await {
             Ok(_) => {}
-            // The pass is about to be dropped.
-            Err(GaveUp::Lost) => pending().await,
+            Err(GaveUp::Lost) => self.wait_to_be_dropped().await,
             // The step goes on, so that its result is still recorded.
             Err(GaveUp::Stalled { stall, .. }) => run.replay.stall_as(stall),
         }

@@ -24,6 +24,9 @@ const LONGEST_AFTER_BODY: Duration = Duration::from_secs(2);
 /// Code that a worker runs for all its workflows, from [`Builder::hooks`](crate::Builder::hooks). Write the methods that you need as
 /// `async fn`. None of them runs on a replay.
 ///
+/// For a batched step they run once for each batch, with the attempt of its first call. The calls of a batch have the same context, so go by
+/// that, and not by the run's id.
+///
 /// ```
 /// use durable::{Attempt, Failure, Hooks, Incident, StepBody};
 /// use sqlx::PgConnection;
@@ -167,12 +170,12 @@ impl fmt::Debug for StepBody<'_> {
 /// Runs a body, which does not panic, inside the hooks. This leaves the phase at `Granted` if a hook kept the body from beginning.
 pub(super) async fn around_step<T>(
     hooks: &[Arc<dyn AnyHooks>],
-    attempt: Attempt,
+    attempt: &Attempt,
     phase: &watch::Sender<Phase>,
     body: impl Future<Output = Result<T, NoValue>>,
 ) -> Result<T, NoValue> {
     let (mut body, mut has_begun, mut ended) = (pin!(body), false, None);
-    let mut hooked = pin!(catching_panics(StepBody { hooks, attempt: &attempt, next: None }));
+    let mut hooked = pin!(catching_panics(StepBody { hooks, attempt, next: None }));
     let mut overdue = pin!(async { sleep(LONGEST_AFTER_BODY).await });
     let returned = poll_fn(|cx| {
         let mut poll_body = |cx: &mut Context<'_>| {
@@ -213,12 +216,12 @@ pub(super) async fn around_step<T>(
 
 pub(super) async fn begin_tx(
     hooks: &[Arc<dyn AnyHooks>],
-    attempt: Attempt,
+    attempt: &Attempt,
     tx: &mut PgConnection,
 ) -> Result<(), Failure> {
     catching_panics(async {
         for hook in hooks {
-            hook.begin_tx(&attempt, tx).await?;
+            hook.begin_tx(attempt, tx).await?;
         }
         Ok(())
     })

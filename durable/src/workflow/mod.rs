@@ -8,6 +8,7 @@
 
 mod active_run;
 mod attempt;
+mod batch;
 mod blocked;
 mod callback;
 mod child;
@@ -23,6 +24,7 @@ mod saga;
 mod scope;
 mod states;
 mod step;
+mod supplies;
 mod tx;
 mod values;
 mod wait;
@@ -35,13 +37,15 @@ use uuid::Uuid;
 
 pub(crate) use active_run::{ActiveRun, Environment};
 pub use attempt::Attempt;
+pub(crate) use batch::{BatchedCall, run_batch};
+pub use batch::{call_batched, call_batched_or_skip};
 pub(crate) use blocked::Blocked;
 pub use callback::{Callback, CallbackResult};
 pub(crate) use child::continue_as_new;
 pub use child::{Child, StartChild};
 pub use definition::{CallSite, Workflow};
 pub use execution::{AttemptFailure, NoValue};
-pub(crate) use execution::{Grant, MayBegin, Phase, Report};
+pub(crate) use execution::{ExecutionFacts, Grant, MayBegin, Phase, Report};
 pub(crate) use hooks::AnyHooks;
 pub use hooks::{Hooks, Incident, IncidentCause, StepBody};
 pub use request::{Accept, Reply};
@@ -49,6 +53,7 @@ pub use states::States;
 pub(crate) use states::missing_state;
 pub(crate) use step::undecodable;
 pub use step::{Step, StepCall, call, call_or_skip};
+pub use supplies::BatchSupplier;
 pub(crate) use tx::{Pooled, TxConnection, TxGrant, TxProgress};
 pub use wait::Receive;
 

@@ -1,5 +1,6 @@
 //! One call of a step, as the workflow holds it.
 
+use std::any::Any;
 use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -57,16 +58,21 @@ pub struct StepCall {
 /// Calls a step on `cx`. This is a free function so that a result type without `RoundTrip` gets that trait's own error
 /// message.
 pub fn call<T: RoundTrip>(cx: &mut Ctx<'_>, call: StepCall) -> Step<T> {
+    call_with(cx, call, None, stand_in::<T>())
+}
+
+pub(super) fn stand_in<T: RoundTrip>() -> StandIn {
     let is_unit = typeid::of::<T>() == typeid::of::<()>();
-    let stand_in = if is_unit { StandIn::Known(|| Ok("null".to_owned())) } else { StandIn::Sample(sample::<T>) };
-    call_with(cx, call, stand_in)
+    if is_unit { StandIn::Known(|| Ok("null".to_owned())) } else { StandIn::Sample(sample::<T>) }
 }
 
 /// The same for a step with `late = "skip"`.
 pub fn call_or_skip<T: RoundTrip + Skippable>(cx: &mut Ctx<'_>, call: StepCall) -> Step<T> {
-    let stand_in =
-        StandIn::Known(|| round_trip::encode(&T::skipped(), DEFAULT_SIZE_LIMIT).map_err(|refusal| refusal.to_string()));
-    call_with(cx, call, stand_in)
+    call_with(cx, call, None, skipped::<T>())
+}
+
+pub(super) fn skipped<T: RoundTrip + Skippable>() -> StandIn {
+    StandIn::Known(|| round_trip::encode(&T::skipped(), DEFAULT_SIZE_LIMIT).map_err(|refusal| refusal.to_string()))
 }
 
 #[diagnostic::on_unimplemented(
@@ -85,7 +91,12 @@ impl<T: Default> Skippable for T {
     }
 }
 
-fn call_with<T: RoundTrip>(cx: &mut Ctx<'_>, call: StepCall, stand_in: StandIn) -> Step<T> {
+pub(super) fn call_with<T: RoundTrip>(
+    cx: &mut Ctx<'_>,
+    call: StepCall,
+    batched: Option<Arc<dyn Any + Send + Sync>>,
+    stand_in: StandIn,
+) -> Step<T> {
     let StepCall { spec, fingerprint, limit_key, computed, can_repeat } = call;
     let overrides =
         cx.options.take().map(|options| if spec.at_most_once { options.without_more_retries() } else { *options });
@@ -97,8 +108,10 @@ fn call_with<T: RoundTrip>(cx: &mut Ctx<'_>, call: StepCall, stand_in: StandIn) 
         false => key.into(),
     };
     let (name, has_retries) = (spec.name, spec.retries > 0);
-    let mut step = Step::new(cx, name, Task::Step(spec, limit_key.map(storable), stand_in), Codec::new(), fingerprint);
-    (step.has_retries, step.lacks_key) = (has_retries, cx.run.environment.encoding.keys.cannot_store::<T>());
+    let lacks_key = cx.run.environment.encoding.keys.cannot_store::<T>();
+    let task = Task::Step(spec, limit_key.map(storable), batched.filter(|_| !lacks_key), stand_in);
+    let mut step = Step::new(cx, name, task, Codec::new(), fingerprint);
+    (step.has_retries, step.lacks_key) = (has_retries, lacks_key);
     step
 }
 

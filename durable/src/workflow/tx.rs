@@ -34,7 +34,7 @@ pub(crate) struct Pooled {
 }
 
 impl TxConnection {
-    fn connection(&mut self) -> &mut PgConnection {
+    pub fn connection(&mut self) -> &mut PgConnection {
         match self {
             Self::Pooled(pooled) => &mut pooled.connection,
             Self::Own(connection) => connection,
@@ -66,6 +66,10 @@ impl TxProgress {
 
     pub fn result_size(&self) -> usize {
         self.result_size.load(Ordering::Relaxed)
+    }
+
+    pub fn set_open(&self, may_be_open: bool) {
+        self.open.store(may_be_open, Ordering::Relaxed);
     }
 
     pub fn may_be_open(&self) -> bool {
@@ -101,7 +105,7 @@ impl<T> Drop for Execution<'_, T> {
     fn drop(&mut self) {
         let Some(TxGrant { tx_connection: Some(tx_connection), progress, .. }) = &mut self.tx else { return };
         if !progress.may_be_open() && tx_connection.connection().is_in_transaction() {
-            progress.open.store(true, Ordering::Relaxed);
+            progress.set_open(true);
             self.runner.report = Some(stall(&format!(
                 "tx step {:?} leaked a nested transaction, and was rolled back. Commit or drop it, then resume",
                 self.runner.step.key
@@ -144,7 +148,7 @@ impl<'s, T> Execution<'s, T> {
         let Self { tx, runner } = self;
         let TxGrant { tx_connection, isolation, repeats, progress } = tx.as_mut()?;
         let run = &runner.step.run;
-        progress.open.store(true, Ordering::Relaxed);
+        progress.set_open(true);
         let connection = tx_connection.as_mut()?.connection();
         let sets_role = run.environment.role_setters.lock().contains(split(&runner.step.key).1);
         let begin = async {
@@ -157,7 +161,8 @@ impl<'s, T> Execution<'s, T> {
             Ok((mut tx, role)) => {
                 if !run.environment.hooks.is_empty() {
                     runner.phase.send_replace(Phase::Body);
-                    let hooks = Box::pin(hooks::begin_tx(&run.environment.hooks, runner.attempt(), &mut tx));
+                    let hooks =
+                        Box::pin(async { hooks::begin_tx(&run.environment.hooks, &runner.attempt(), &mut tx).await });
                     if let Err(failure) = runner.poll_as_step(hooks).await? {
                         runner.phase.send_replace(Phase::Closing);
                         runner.report = Some(Report::of_failure(AttemptFailure::retryable(failure)));
@@ -304,16 +309,21 @@ impl<'s, T> Committer<'_, 's, T> {
     /// Notes the answer to COMMIT or ROLLBACK. Even an error ends the transaction, unless the connection broke, in
     /// which case it may still be open.
     fn note_end(&self, answer: sqlx::Result<()>) -> sqlx::Result<()> {
-        self.progress.open.store(answer.as_ref().is_err_and(breaks_connection), Ordering::Relaxed);
+        self.progress.set_open(answer.as_ref().is_err_and(breaks_connection));
         answer
     }
 
     fn ended_by_body(&self) -> Report {
+        Report::ended_by_body(&self.runner.step.key)
+    }
+}
+
+impl Report {
+    pub fn ended_by_body(key: &str) -> Self {
         stall(&format!(
-            "tx step {:?} ended the transaction that it was given, with COMMIT or ROLLBACK. What it wrote before that \
+            "tx step {key:?} ended the transaction that it was given, with COMMIT or ROLLBACK. What it wrote before that \
              was rolled back, but what it wrote after may have been committed. Check the data and change the step, \
-             then resume",
-            self.runner.step.key
+             then resume"
         ))
     }
 }

@@ -18,6 +18,7 @@ const SIGNALS: [Signal<i64>; 2] = [Signal::new("left"), Signal::new("right")];
 enum Node {
     Step,
     TxStep,
+    BatchedStep,
     /// A tx step, and then a compensation for it.
     Saga,
     Sleep(Duration),
@@ -45,7 +46,8 @@ impl Node {
         if depth == 0 || rng.u8(..5) == 0 {
             return match rng.u8(..22) {
                 0..3 => Self::Step,
-                3..5 => Self::TxStep,
+                3 => Self::TxStep,
+                4 => Self::BatchedStep,
                 5..7 => Self::Saga,
                 7..9 => Self::Sleep(time),
                 9..14 => Self::Receive(SIGNALS[rng.usize(..2)], rng.bool().then_some(time)),
@@ -121,6 +123,18 @@ async fn enter(tx: &mut PgTransaction<'_>, #[attempt] attempt: &Attempt, entry: 
     Outside::note_in(&mut **tx, attempt, entry).await
 }
 
+#[tx_step(batch = 16)]
+async fn enter_batched(
+    tx: &mut PgTransaction<'_>,
+    #[attempt] attempts: &[Attempt],
+    entries: &[String],
+) -> sqlx::Result<Vec<()>> {
+    for (attempt, entry) in attempts.iter().zip(entries) {
+        Outside::note_in(&mut **tx, attempt, entry).await?;
+    }
+    Ok(vec![(); entries.len()])
+}
+
 fn run<'a>(mut cx: Ctx<'a>, node: &'a Node, path: String, log: &'a Log) -> BoxFuture<'a, Result<String, Failure>> {
     Box::pin(async move {
         let ended = evaluate(&mut cx, node, &path, log).await;
@@ -133,8 +147,12 @@ async fn evaluate<'a>(cx: &mut Ctx<'a>, node: &'a Node, path: &str, log: &'a Log
     let mut part = |n: usize, node: &'a Node| run(cx.branch(n), node, format!("{path}.{n}"), log);
     Ok(match node {
         Node::Step => gamble(cx).await?.to_string(),
-        Node::TxStep | Node::Saga => {
-            enter(cx, path).await?;
+        Node::TxStep | Node::BatchedStep | Node::Saga => {
+            if matches!(node, Node::BatchedStep) {
+                enter_batched(cx, path.to_owned()).await?
+            } else {
+                enter(cx, path).await?
+            }
             log.see(Seen::Booked(path.to_owned()));
             if matches!(node, Node::Saga) {
                 let (undo, log) = (format!("undo {path}"), log.clone());

@@ -14,7 +14,9 @@ pub use {linkme, serde, sqlx};
 pub use crate::model::{FindValue, Isolation, Late, StepSpec, TYPED_FAILURES, TypedValue};
 pub use crate::round_trip::{Codec, private as round_trip};
 pub use crate::worker::{INLINE_STEPS, STEP_NAMES, StepFunction, StepSite};
-pub use crate::workflow::{CallSite, Step, StepCall, call, call_or_skip};
+pub use crate::workflow::{
+    BatchSupplier, CallSite, Step, StepCall, call, call_batched, call_batched_or_skip, call_or_skip,
+};
 use crate::{Ctx, Engine, Error, Handle, RoundTrip, Schedule, Start, StartChild, Workflow, WorkflowId};
 
 pub fn start<W: Workflow>(engine: &Engine, id: WorkflowId, input: W::Input) -> Start<W> {

@@ -8,6 +8,7 @@
 //! counts as awaited again from its next poll.
 
 mod admission;
+mod batches;
 mod cancellation;
 mod children;
 mod inbox;
@@ -138,7 +139,9 @@ struct Op<G> {
     in_flight: Option<i64>,
     /// Whether this is a tx step that is waiting to commit until every earlier outcome has been delivered.
     wants_to_be_first: bool,
-    /// The supervisor's waker, if it is waiting for the operation to be polled.
+    /// The number under which it is being committed, if it is in a batch behind another call of its run.
+    batched_behind: Option<i64>,
+    /// The supervisor's waker, if it is waiting for the operation to be polled, or else that of the call's batch.
     supervisor: Option<Waker>,
     grant: Option<G>,
     outcome: Option<Outcome>,
@@ -158,6 +161,7 @@ impl<G> Op<G> {
             is_deferred,
             in_flight,
             wants_to_be_first,
+            batched_behind: None,
             supervisor,
             grant,
             outcome,
@@ -279,7 +283,10 @@ impl<G> ReplayState<G> {
             let first = state.order.in_flight().next().and_then(|id| state.ops.get_mut(id));
             if let Some(op) = first.filter(|op| op.wants_to_be_first && state.stall.is_none()) {
                 op.wants_to_be_first = false;
-                op.wake();
+                match op.supervisor.take() {
+                    Some(batch) => batch.wake(),
+                    None => op.wake(),
+                }
             }
             return false;
         };

@@ -144,6 +144,14 @@ impl<G> ReplayState<G> {
     pub fn unregister(&self, id: OpId, key: &Arc<str>) {
         let state = &mut *self.state.lock();
         let Some(op) = state.ops.remove(&id) else { return };
+        let is_committed =
+            |number| op.outcome.as_ref().map_or(state.order.is_in_flight(number), |it| it.number == number);
+        if op.batched_behind.is_some_and(is_committed) && state.delivery.as_ref().is_some_and(|d| d.taken) {
+            state.stall(Stall::for_operator(&format!(
+                "tx step {key:?} committed in one batch with another item of its fan-out, whose result then made the workflow drop the \
+                 fan-out. The workflow has not seen this result, so it will not compensate for it. Check the data, then resume"
+            )));
+        }
         if let Some(Outcome { number, message, .. }) = op.outcome {
             state.order.remove_awaited(number);
             state.spread.note_dropped(number);
@@ -153,6 +161,7 @@ impl<G> ReplayState<G> {
         state.dropped_in_flight.extend(op.in_flight.filter(|number| state.order.is_in_flight(*number)));
         state.waits.remove(id);
         op.dropped.iter().for_each(CancellationToken::cancel);
+        op.supervisor.into_iter().for_each(Waker::wake);
         let replayable = state.delivery.as_ref().is_some_and(|d| d.taken || id >= d.first_new_op);
         if !replayable && state.continuation.is_none() && !std::thread::panicking() {
             state.stall(Stall::for_operator(&format!(

@@ -35,7 +35,9 @@ const TX_STEPS_AT_ONCE: usize = 4;
 /// What a pass shares with the supervisors of its operations.
 pub(super) struct Pass<'w> {
     pub worker: &'w Worker,
-    pub lease: &'w Lease,
+    pub lease: &'w Arc<Lease>,
+    /// Whether the run may be what has been killing its workers. Its calls then join no batch until it has recorded something.
+    pub is_suspect: bool,
     residency: &'w Residency,
     pub run: Arc<ActiveRun>,
     /// Limits the run's open transactions to [`TX_STEPS_AT_ONCE`].
@@ -213,6 +215,7 @@ pub(super) async fn run_pass(
     let pass = Pass {
         worker,
         lease,
+        is_suspect: monitored.is_some(),
         residency,
         waker,
         status: ShownStatus::default(),

@@ -50,7 +50,7 @@ impl Supervisor<'_> {
         report.inspect(|report| self.measure(spec, report))
     }
 
-    fn measure(&self, spec: &StepSpec, report: &Report) {
+    pub(super) fn measure(&self, spec: &StepSpec, report: &Report) {
         crate::telemetry::meters::attempt_ended(
             self.pass.run.workflow,
             spec.name,

@@ -2,6 +2,7 @@
 
 mod at_most_once;
 mod backoff;
+mod batched;
 mod checkpoint;
 mod execution;
 mod half_open;
@@ -21,7 +22,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::pass::{Done, Pass};
 use crate::FailureKind;
 use crate::model::text::storable;
-use crate::model::{Content, Retrying, Stall, StepSpec, Timing};
+use crate::model::{Content, Retrying, Spec, Stall, StepSpec, Timing};
 use crate::replay::{Request, StandIn, Task, Wait};
 use crate::store::{Beginning, StepWrite, Store};
 use crate::workflow::controls::Substitute;
@@ -73,7 +74,7 @@ impl<'p> Supervisor<'p> {
             return Err(self.adopt(&supplied, self.pass.run.replay.assign_number(self.request.op)).await);
         }
         match self.request.task.clone() {
-            Task::Step(spec, _, stand_in) => {
+            Task::Step(spec, _, _, stand_in) => {
                 self.record_if_saved().await?;
                 if let (StandIn::Known(default), Timing::Skipped) = (stand_in, self.request.timing) {
                     return self.skip(default).await;
@@ -114,7 +115,7 @@ impl<'p> Supervisor<'p> {
         Ok(())
     }
 
-    async fn run_step(&mut self, spec: &StepSpec) -> Result<(), Done> {
+    async fn run_step(&mut self, spec: &Spec) -> Result<(), Done> {
         let mut backoff = Some(self.request.retrying.retry_in).filter(|wait| !wait.is_zero());
         loop {
             if let Some(wait) = backoff.take() {
@@ -124,10 +125,10 @@ impl<'p> Supervisor<'p> {
             self.unless_dropped(self.pass.take_slot()).await?;
             let cancellation = self.pass.run.replay.cancellation();
             let substitute = self.pass.run.environment.controls.as_ref().and_then(|it| it.substitute(spec.name));
-            let attempted = match (substitute, spec.isolation) {
-                (None, None) => self.attempt_plain(spec).await?,
-                (None, Some(isolation)) => self.attempt_tx(spec, isolation).await?,
-                (Some(result), _) => {
+            let attempted = match substitute {
+                None if spec.batch.is_some() => Box::pin(self.attempt_batched(spec)).await?,
+                None => self.attempt_alone(spec).await?,
+                Some(result) => {
                     self.begin_work().await?;
                     self.interpret_substitute(spec, result)
                 }
@@ -197,6 +198,13 @@ impl<'p> Supervisor<'p> {
     fn request_so_far(&self) -> Request {
         let retrying = Retrying { failed_attempts: self.attempt - 1, ..Retrying::default() };
         Request { retrying, ..self.request.clone() }
+    }
+
+    async fn attempt_alone(&mut self, spec: &StepSpec) -> Result<Attempted, Done> {
+        match spec.isolation {
+            Some(isolation) => self.attempt_tx(spec, isolation).await,
+            None => self.attempt_plain(spec).await,
+        }
     }
 
     async fn attempt_plain(&mut self, spec: &StepSpec) -> Result<Attempted, Done> {

@@ -12,7 +12,7 @@ impl Supervisor<'_> {
     /// this after acquiring everything else that the attempt needs, so that the body begins right after its token is
     /// taken.
     pub(super) async fn take_rate_token(&mut self) -> Result<Option<Duration>, Done> {
-        let Task::Step(spec, key, _) = &self.request.task else { return Ok(None) };
+        let Task::Step(spec, key, ..) = &self.request.task else { return Ok(None) };
         let Some(limit) = spec.rate_limit.filter(|_| !self.has_token) else { return Ok(None) };
         self.until_allowed().await?;
         self.woken = Some(self.pass.woken.subscribe());

@@ -77,7 +77,7 @@ impl<'p> Supervisor<'p> {
         }
     }
 
-    async fn end_transaction(&self, tag: i64) -> Result<(), Done> {
+    pub(super) async fn end_transaction(&self, tag: i64) -> Result<(), Done> {
         let store = self.store();
         let end = || async move {
             match store.end_transactions(&[tag]).await? {
