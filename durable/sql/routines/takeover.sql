@@ -59,3 +59,17 @@ BEGIN
             LIMIT 1001
         ) AS first);
 END $$;
+
+-- Notes what a takeover would need to know of a pass: that it has 'cut short' a step, that it is 'monitored' so that a crash counts against
+-- its run, or that it has made 'progress' since. Returns false if the fence is stale.
+CREATE OR REPLACE FUNCTION durable.note_pass(held_id text, held_token bigint, event text) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+BEGIN
+    UPDATE durable.runs
+    SET cut_short = cut_short OR event = 'cut short',
+        on_trial = event = 'monitored' OR on_trial AND event <> 'progress',
+        crashes = CASE WHEN event = 'progress' THEN 0 ELSE crashes END
+    WHERE id = held_id AND token = held_token;
+    RETURN FOUND;
+END $$;

@@ -109,22 +109,23 @@ impl Store {
     /// Records that the pass is ending while a step has begun and has no checkpoint, so the step may have had its
     /// effect.
     pub async fn note_cut_short(&self, fence: &Fence) -> sqlx::Result<()> {
-        let query = self
-            .query("UPDATE durable.runs SET cut_short = true FROM durable.begin_call() WHERE id = $1 AND token = $2");
-        self.general.any(TIMEOUT, query.bind(&fence.id).bind(fence.token)).await.map(drop)
+        self.note_pass(fence, "cut short").await.map(drop)
     }
 
     /// Records that a monitored pass is beginning, so that a crash during it counts against this run. Returns false if
     /// the fence is stale.
     pub async fn note_monitored_pass(&self, fence: &Fence) -> sqlx::Result<bool> {
-        let query = self.query("UPDATE durable.runs SET on_trial = true FROM durable.begin_call() WHERE id = $1 AND token = $2 RETURNING true");
-        self.general.any(TIMEOUT, query.bind(&fence.id).bind(fence.token)).await
+        self.note_pass(fence, "monitored").await
     }
 
     /// Records that a monitored pass has made progress, so that the run's earlier crashes no longer count.
     pub async fn note_progress(&self, fence: &Fence) -> sqlx::Result<()> {
-        let sql = "UPDATE durable.runs SET crashes = 0, on_trial = false FROM durable.begin_call() WHERE id = $1 AND token = $2";
-        self.general.any(TIMEOUT, self.query(sql).bind(&fence.id).bind(fence.token)).await.map(drop)
+        self.note_pass(fence, "progress").await.map(drop)
+    }
+
+    async fn note_pass(&self, fence: &Fence, event: &'static str) -> sqlx::Result<bool> {
+        let query = self.query("SELECT durable.note_pass($1, $2, $3) FROM durable.begin_call()");
+        self.general.row(TIMEOUT, query.bind(&fence.id).bind(fence.token).bind(event)).await.map(|(is_held,)| is_held)
     }
 
     /// Ends a pass, and stalls its run until an operator resumes it. Returns false if the fence is stale.

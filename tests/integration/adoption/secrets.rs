@@ -90,7 +90,7 @@ async fn a_secret_goes_everywhere_and_shows_nowhere() {
     }
     // Neither a hash, nor a ciphertext's length or its repetition, tells the two numbers apart.
     let fingerprints =
-        "(SELECT FROM durable.checkpoints WHERE key IN ('tokenize', '@child:keeps') GROUP BY key, fingerprint) f";
+        "(SELECT key FROM durable.checkpoints WHERE key IN ('tokenize', '@child:keeps') GROUP BY key, fingerprint) f";
     assert_eq!(world.count(fingerprints).await, 2);
     let stored = "SELECT s->>'secret' FROM durable.workflows, jsonb_array_elements(output) s";
     let stored = std::collections::BTreeSet::from_iter(world.texts(stored).await);

@@ -115,7 +115,7 @@ async fn one_runs_termination_or_cancellation_costs_the_others_nothing() {
     eventually(async || batches.sizes() == [3]).await;
     soon(runs[0].terminate()).await.unwrap();
     runs[1].cancel().await.unwrap();
-    world.until_any("(SELECT) AS now WHERE NOT EXISTS (SELECT FROM durable.wakes)").await;
+    eventually(async || world.count("durable.wakes").await == 0).await;
     world.open("gate").await;
     soon(runs[2].result()).await.unwrap();
 }
