@@ -68,7 +68,7 @@ async fn book(
         match word.as_str() {
             "refused" => return Err(Failure::permanent("refused")),
             "flaky" if attempt.number() == 1 => return Err("not yet".into()),
-            "division" => drop(tx.execute("SELECT 1 / 0").await?),
+            "division" => tx.execute("SELECT 1 / 0").await.map(drop)?,
             "swallowed" => drop(tx.execute("SELECT 1 / 0").await),
             "panic" => std::panic::resume_unwind(Box::new("mischief")),
             "commit" => drop(tx.execute("COMMIT").await),

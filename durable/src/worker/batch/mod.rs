@@ -1,7 +1,7 @@
 //! Gathering the calls of a batched step from all of a worker's runs.
 //!
 //! Each call has a supervisor like any other, which puts it in a queue here and waits for an [`Answer`]. A batch is whatever is in the
-//! queue when the previous batch's body has ended. So nothing waits for company, and batches grow with the load.
+//! queue when the previous batch has only its commit left. So nothing waits for company, and batches grow with the load.
 //!
 //! A batch deals only with success. After anything else, a batch of tx steps is divided, or its calls are sent back to run alone. The
 //! code for ordinary steps then finds out whose fault it is, counts it and records it.
@@ -31,7 +31,7 @@ use crate::telemetry::trace;
 use crate::workflow::controls::Moment;
 use crate::workflow::{ActiveRun, BatchedCall, Environment, ExecutionFacts, MayBegin, Report};
 
-/// The longest that the next batch waits for the body of the one before. Batches that take turns cannot deadlock each other.
+/// The longest that the next batch waits for the one before. Batches that take turns cannot deadlock each other.
 const LONGEST_TURN: Duration = Duration::from_millis(25);
 /// How often a batch that is taking long looks whether its calls are still wanted.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
@@ -170,22 +170,20 @@ pub(super) fn submit(
 
 impl Queue {
     async fn empty(self: Arc<Self>) {
-        let (most, mut is_loaded) = (self.spec.batch.unwrap_or(1).max(1), false);
+        let most = self.spec.batch.unwrap_or(1).max(1);
         loop {
             // The runs of one batch tend to make their next calls at the same time, so let those that are ready to run do so.
             let mut waiting = 0;
             while let more = self.len()
                 && more > waiting
                 && more < most
-                && (is_loaded || more > 1)
             {
                 waiting = more;
                 tokio::task::yield_now().await;
             }
             let Some(mut calls) = self.take(most) else { return };
             let (turn, over) = oneshot::channel();
-            is_loaded = calls.len() > 1;
-            if is_loaded {
+            if calls.len() > 1 {
                 self.clone().spawn(calls, Turn(turn));
             } else if let Some(call) = calls.pop() {
                 call.answer(Verdict::Alone(Some(Turn(turn))), None);

@@ -162,7 +162,8 @@ impl Queue {
             let mut tx =
                 tx_step::begin_batch(connection, &self.environment.store.schema, &fences, isolation, progress.tag)
                     .await?;
-            let written = self.write(calls, &mut tx, numbers, turn).await;
+            let written = self.write(calls, &mut tx, numbers).await;
+            drop(turn);
             let ended = match written {
                 Ok(_) => tx.commit().await,
                 // A rollback would wait for the body's statement.
@@ -187,12 +188,10 @@ impl Queue {
         calls: &[Call],
         tx: &mut PgTransaction<'_>,
         numbers: &Mutex<Vec<Option<i64>>>,
-        turn: Option<Turn>,
     ) -> Result<Vec<Arc<str>>, Setback> {
         let sets_role = self.environment.role_setters.lock().contains(self.spec.name);
         let engine_role = if sets_role { Some(tx_step::role(tx).await?) } else { None };
         let outputs = self.run_body(calls, tx).await?;
-        drop(turn);
 
         let assigned = self.assign_numbers(calls);
         numbers.lock().clone_from(&assigned);
