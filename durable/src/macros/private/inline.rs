@@ -49,7 +49,7 @@ pub fn optional<T>(value: impl Optional<T>) -> Option<T> {
 }
 
 /// Carries the type of an inline step's initialiser, in order to refuse a `Result` that lacks its `?`. As for
-/// [`Argument`], method lookup prefers the inherent `pass`. That one exists only for a `Result`, and its bound never
+/// `Argument`, method lookup prefers the inherent `pass`. That one exists only for a `Result`, and its bound never
 /// holds. Any other type gets [`AnyInitialiser::pass`].
 pub struct Initialiser<T>(PhantomData<T>);
 
