@@ -56,7 +56,7 @@ async fn an_edited_routine_is_applied_at_launch_with_the_rest_of_its_file_alone(
     assert_has!(blame(&world).await, "its worker died 6 times");
     let after = writers(&world).await;
     let replaced: Vec<_> = after.difference(&before).filter_map(|it| it.split(' ').next()).collect();
-    assert_eq!(replaced, ["blame", "departed", "records_of", "requeue_runs"]);
+    assert_eq!(replaced, ["blame", "departed", "note_pass", "records_of", "requeue_runs"]);
     let _engine = world.engine().auto_migrate(false).launch().await.unwrap();
 }
 
