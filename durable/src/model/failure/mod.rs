@@ -63,11 +63,12 @@ pub enum FailureKind {
     Superseded,
     /// The step began and was cut off: by a crash if it is `at_most_once`, or by a [hook](crate::Hooks::around_step). A plain
     /// step's effect may have happened.
-    Interrupted,
+    Interrupted = 8,
     /// A kind from a newer release. A workflow is never given one.
     #[doc(hidden)]
     #[serde(other)]
-    Unknown,
+    // serde needs this to come last, and it keeps the number that it was released with.
+    Unknown = 7,
 }
 
 /// Adds [`Failure::context`] to a `Result`.
