@@ -146,8 +146,9 @@ pub(crate) fn first_argument(ty: &Type) -> Option<&Type> {
     arguments.args.iter().find_map(|argument| if let GenericArgument::Type(ty) = argument { Some(ty) } else { None })
 }
 
-pub(crate) fn inside_option(ty: &Type) -> Option<&Type> {
-    first_argument(ty).filter(|_| last_segment(ty).is_some_and(|last| last.ident == "Option"))
+/// The `T` of a type that is written as `wrapper<T>`.
+pub(crate) fn inside<'t>(wrapper: &str, ty: &'t Type) -> Option<&'t Type> {
+    first_argument(ty).filter(|_| last_segment(ty).is_some_and(|last| last.ident == wrapper))
 }
 
 pub(crate) fn last_segment(ty: &Type) -> Option<&PathSegment> {

@@ -14,7 +14,7 @@ use super::expand::Call;
 use super::parameters::{Parameters, Passed, fingerprint};
 use super::policy::Policy;
 use crate::enclosure::{Enclosure, enclosure};
-use crate::function::{self, Parsed, first_argument, last_segment, local, may_be_generic, mentions};
+use crate::function::{self, Parsed, first_argument, inside, local, may_be_generic, mentions};
 use crate::mistakes::Mistakes;
 use crate::options::{self, Options};
 
@@ -185,13 +185,11 @@ impl Wrapper {
         Some(Self { name, mistake })
     }
 
-    fn inside<'t>(&self, ty: &'t Type) -> Option<&'t Type> {
-        first_argument(ty).filter(|_| last_segment(ty).is_some_and(|last| last.ident == self.name))
-    }
-
     fn unwrapped(&self, function: &ItemFn, library: &Path) -> syn::Result<TokenStream> {
         let (found, place) = match &function.sig.output {
-            ReturnType::Type(_, ty) => (first_argument(ty).and_then(|value| self.inside(value)), ty.to_token_stream()),
+            ReturnType::Type(_, ty) => {
+                (first_argument(ty).and_then(|value| inside(self.name, value)), ty.to_token_stream())
+            }
             ReturnType::Default => (None, function.sig.ident.to_token_stream()),
         };
         let found = found.ok_or_else(|| syn::Error::new_spanned(place, self.mistake))?;
@@ -223,7 +221,7 @@ fn stand_in(function: &ItemFn, policy: &Policy) -> TokenStream {
         Some(GenericArgument::Type(value)) => value,
         _ => &*ty,
     };
-    Wrapper::of(policy).and_then(|wrapper| wrapper.inside(value)).unwrap_or(value).to_token_stream()
+    Wrapper::of(policy).and_then(|wrapper| inside(wrapper.name, value)).unwrap_or(value).to_token_stream()
 }
 
 fn generic_arguments(function: &ItemFn) -> Vec<&Ident> {

@@ -5,7 +5,7 @@ use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Ident, Path, Type};
 
-use crate::function::{inside_option, local, mentions, private, reference};
+use crate::function::{inside, local, mentions, private, reference};
 use crate::mistakes::Mistakes;
 
 pub(super) struct State {
@@ -39,7 +39,7 @@ impl Supplies {
     /// Takes a `#[context]` parameter.
     pub fn context(&mut self, ty: &Type, mistakes: &mut Mistakes) -> TokenStream {
         self.takes_context = true;
-        match (behind_shared_reference(ty), inside_option(ty).and_then(behind_shared_reference)) {
+        match (behind_shared_reference(ty), inside("Option", ty).and_then(behind_shared_reference)) {
             (Some(ty), _) => {
                 let context = self.look_up(quote_spanned!(ty.span()=> context::<#ty>()));
                 quote!(&#context)

@@ -156,7 +156,7 @@ pub use durable_postgres_macros::workflow;
 /// | `crate = path` | where this library is, if not at `::durable` |
 ///
 /// `retries`, `backoff`, `poll`, `timeout` and `heartbeat` also take an expression, which may use the step's arguments, its states and
-/// `self`. A call can override the first three with [`Ctx::with_options`](crate::Ctx::with_options). `rate_limit` also takes a constant.
+/// `self`. A call can override `retries`, `backoff` and `timeout` with [`Ctx::with_options`](crate::Ctx::with_options). `rate_limit` also takes a constant.
 ///
 /// # Parameters
 ///

@@ -43,8 +43,21 @@ pub(crate) async fn role(tx: &mut PgConnection) -> sqlx::Result<String> {
     sqlx::query_scalar("SELECT pg_catalog.current_setting('role')").fetch_one(tx).await
 }
 
+/// Does `write` under `engine_role`, if one is given. The body's role is then restored, because its deferred triggers run at `COMMIT`.
+pub(crate) async fn under_role<T>(
+    tx: &mut PgConnection,
+    engine_role: Option<&str>,
+    write: impl AsyncFnOnce(&mut PgConnection) -> sqlx::Result<T>,
+) -> sqlx::Result<T> {
+    let Some(engine_role) = engine_role else { return write(tx).await };
+    let body_role = role(tx).await?;
+    set_role(tx, engine_role).await?;
+    let written = write(tx).await?;
+    set_role(tx, &body_role).await.map(|()| written)
+}
+
 /// Sets the role for the rest of the transaction.
-pub(crate) async fn set_role(tx: &mut PgConnection, role: &str) -> sqlx::Result<()> {
+async fn set_role(tx: &mut PgConnection, role: &str) -> sqlx::Result<()> {
     sqlx::query("SELECT pg_catalog.set_config('role', $1, true)").bind(role).execute(tx).await.map(drop)
 }
 

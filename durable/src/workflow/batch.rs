@@ -159,10 +159,7 @@ pub fn call_batched<T: RoundTrip + Send + 'static, A: Send + Sync + 'static>(
     call: StepCall,
     takes_context: bool,
     argument: A,
-    body: impl for<'a> Fn(&'a [Attempt], Option<&'a mut PgTransaction<'_>>, &'a [A]) -> Results<'a, T>
-    + Send
-    + Sync
-    + 'static,
+    body: impl BatchBody<A, T>,
 ) -> BoxFuture<'static, Result<T, Failure>> {
     batched(cx, call, takes_context, argument, body, stand_in::<T>())
 }
@@ -173,10 +170,7 @@ pub fn call_batched_or_skip<T: RoundTrip + Skippable + Send + 'static, A: Send +
     call: StepCall,
     takes_context: bool,
     argument: A,
-    body: impl for<'a> Fn(&'a [Attempt], Option<&'a mut PgTransaction<'_>>, &'a [A]) -> Results<'a, T>
-    + Send
-    + Sync
-    + 'static,
+    body: impl BatchBody<A, T>,
 ) -> BoxFuture<'static, Result<T, Failure>> {
     batched(cx, call, takes_context, argument, body, skipped::<T>())
 }

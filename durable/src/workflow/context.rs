@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
+use super::supplies::optional_context;
 use super::{Attempt, Ctx};
-use crate::model::context;
 use crate::{Failure, RoundTrip};
 
 impl Ctx<'_> {
     /// The run's [context](crate::Start::context), if it has one. One that does not decode as `C` stalls the run.
     pub fn context<C: RoundTrip>(&self) -> Option<C> {
-        context::decode(self.run.context.get()?).map_err(|stall| self.run.replay.stall_as(stall)).ok()
+        optional_context(&self.run).map_err(|stall| self.run.replay.stall_as(stall)).ok().flatten()
     }
 
     /// The context as JSON, for a child or for the run's next history.
@@ -29,9 +29,7 @@ impl Attempt {
     ///
     /// If it does not decode as `C`. Return that failure, and the run stalls without the step having failed.
     pub fn context<C: RoundTrip>(&self) -> Result<Option<C>, Failure> {
-        let Some((run, json)) = self.run.as_ref().and_then(|run| Some((run, run.context.get()?))) else {
-            return Ok(None);
-        };
-        run.environment.encoding.keys.apply(|| context::decode(json)).map(Some).map_err(Failure::stalling)
+        let Some(run) = &self.run else { return Ok(None) };
+        run.environment.encoding.keys.apply(|| optional_context(run)).map_err(Failure::stalling)
     }
 }

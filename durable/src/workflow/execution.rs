@@ -12,9 +12,9 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::coop::has_budget_remaining;
 
 use super::controls::Moment;
-use super::{Attempt, Blocked, Step, TxGrant, hooks, supplies};
+use super::{ActiveRun, Attempt, Blocked, Step, TxGrant, hooks, supplies};
 use crate::model::{Stall, Timing, current_workflow, text};
-use crate::store::Fault;
+use crate::store::{Fault, StepWrite};
 use crate::telemetry::trace;
 use crate::{Failure, FailureKind, Refusal, RoundTrip};
 
@@ -42,6 +42,14 @@ pub(crate) struct ExecutionFacts {
     /// Whether it is part of a batch, which goes on for the other runs if this one is lost.
     pub is_batched: bool,
     pub blocked: Option<watch::Sender<Blocked>>,
+}
+
+impl ExecutionFacts {
+    /// What a write for this execution, made now, says of its step.
+    pub fn step_write(&self, run: &ActiveRun, key: &Arc<str>, seen: i64) -> StepWrite {
+        let Self { attempt, began, timing, .. } = *self;
+        StepWrite { fence: run.fence.clone(), key: key.clone(), attempt, took: began.elapsed(), seen, timing }
+    }
 }
 
 /// Returns whether the worker may still begin an effect: its lease is good, and it is not shutting down.

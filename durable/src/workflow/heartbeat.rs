@@ -7,7 +7,7 @@ use super::blocked::Writing;
 use super::{ActiveRun, Attempt};
 use crate::model::Stall;
 use crate::round_trip;
-use crate::store::{GaveUp, StepWrite, Write};
+use crate::store::{GaveUp, Write};
 use crate::{Failure, RoundTrip};
 
 const LARGEST_CURSOR: usize = 64 << 10;
@@ -53,10 +53,7 @@ impl Attempt {
 
     async fn write_heartbeat(&self, run: &ActiveRun, cursor: Arc<str>) {
         let _writing = self.execution.blocked.as_ref().map(|blocked| Writing::begin(blocked, true));
-        let (fence, key, took) = (run.fence.clone(), self.key.clone(), self.execution.began.elapsed());
-        let step =
-            StepWrite { fence, key, attempt: self.number(), took, seen: self.seen, timing: self.execution.timing };
-        let write = Write::heartbeat(step, &cursor);
+        let write = Write::heartbeat(self.execution.step_write(run, &self.key, self.seen), &cursor);
         run.cursors.lock().insert(self.key.clone(), cursor);
         match run.environment.store.record(&run.fence, "record a heartbeat", write).await {
             Ok(_) => {}

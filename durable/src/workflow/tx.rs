@@ -11,12 +11,12 @@ use sqlx::{Connection, PgConnection, PgTransaction, Postgres};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use super::execution::{BodyRunner, Execution, ExecutionFacts};
+use super::execution::{BodyRunner, Execution};
 use super::{AttemptFailure, Phase, Report, Step, hooks};
 use crate::model::{Interruption, Isolation, Stall};
 use crate::replay::split;
 use crate::store::tx_step;
-use crate::store::{Fault, FaultKind, StepWrite, breaks_connection, is_transient};
+use crate::store::{Fault, FaultKind, breaks_connection, is_transient};
 
 /// A connection for one transaction.
 pub(crate) enum TxConnection {
@@ -234,26 +234,12 @@ impl<'s, T> Committer<'_, 's, T> {
     /// checkpoint is written under the original role. That costs four round trips, so other steps skip it.
     async fn record(&self, tx: &mut PgConnection, number: i64, json: &str) -> sqlx::Result<bool> {
         let Step { run, key, fingerprint, seen, .. } = self.runner.step;
-        let ExecutionFacts { attempt, began, timing, .. } = self.runner.facts;
-        let (step, schema) = (
-            StepWrite {
-                fence: run.fence.clone(),
-                key: key.clone(),
-                attempt,
-                took: began.elapsed(),
-                seen: *seen,
-                timing,
-            },
-            &run.environment.store.schema,
-        );
-        let Some(engine_role) = &self.role else {
-            return tx_step::record(tx, schema, &step, number, json, *fingerprint, self.is_repeat).await;
-        };
-        let body_role = tx_step::role(tx).await?;
-        tx_step::set_role(tx, engine_role).await?;
-        let recorded = tx_step::record(tx, schema, &step, number, json, *fingerprint, self.is_repeat).await?;
-        // Restore the body's role, because its deferred triggers run at COMMIT.
-        tx_step::set_role(tx, &body_role).await.map(|()| recorded)
+        let (step, schema) = (self.runner.facts.step_write(run, key, *seen), &run.environment.store.schema);
+        let (fingerprint, is_repeat) = (*fingerprint, self.is_repeat);
+        tx_step::under_role(tx, self.role.as_deref(), async move |tx| {
+            tx_step::record(tx, schema, &step, number, json, fingerprint, is_repeat).await
+        })
+        .await
     }
 
     /// Waits until this step's outcome will be the next to reach the workflow. No other outcome can then make the

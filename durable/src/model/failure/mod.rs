@@ -144,6 +144,10 @@ impl Failure {
         Self::new(FailureKind::Error, &stall.reason).edit(|record| record.stall = Some(stall))
     }
 
+    pub(crate) fn timed_out(after: Duration) -> Self {
+        Self::new(FailureKind::Timeout, &format!("the step timed out after {after:?}"))
+    }
+
     /// This failure, which a hook gives in place of a step's own. It keeps all that decides whether the step is retried.
     pub(crate) fn in_place_of(self, Self(own): &Self) -> Self {
         self.edit(|record| {

@@ -85,9 +85,7 @@ impl Call {
     }
 
     fn step_write(&self) -> StepWrite {
-        let (Request { key, seen, timing, .. }, ExecutionFacts { attempt, began, .. }) = (&self.request, &self.facts);
-        let (fence, key) = (self.run.fence.clone(), key.clone());
-        StepWrite { fence, key, attempt: *attempt, took: began.elapsed(), seen: *seen, timing: *timing }
+        self.facts.step_write(&self.run, &self.request.key, self.request.seen)
     }
 }
 

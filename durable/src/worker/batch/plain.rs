@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::{Call, Queue, Turn, Verdict, unless_crashed, until};
 use crate::workflow::controls::Moment;
 use crate::workflow::{AttemptFailure, Phase, Report, run_batch};
-use crate::{Attempt, Failure, FailureKind};
+use crate::{Attempt, Failure};
 
 impl Queue {
     pub(super) async fn run_all(&self, calls: Vec<Call>, turn: Turn) {
@@ -36,7 +36,7 @@ impl Queue {
         if *phase.borrow() != Phase::Body {
             return pending().await;
         }
-        Failure::new(FailureKind::Timeout, &format!("the step timed out after {timeout:?}"))
+        Failure::timed_out(timeout)
     }
 }
 

@@ -263,11 +263,10 @@ impl Queue {
         };
         let (checkpoints, schema): (Vec<_>, _) =
             ((0..calls.len()).map(checkpoint).collect(), &self.environment.store.schema);
-        let Some(engine_role) = engine_role else { return tx_step::record_batch(tx, schema, &checkpoints).await };
-        let body_role = tx_step::role(tx).await?;
-        tx_step::set_role(tx, &engine_role).await?;
-        let recorded = tx_step::record_batch(tx, schema, &checkpoints).await?;
-        tx_step::set_role(tx, &body_role).await.map(|()| recorded)
+        tx_step::under_role(tx, engine_role.as_deref(), async move |tx| {
+            tx_step::record_batch(tx, schema, &checkpoints).await
+        })
+        .await
     }
 }
 

@@ -96,8 +96,7 @@ impl Supervisor<'_> {
                 "it ran out of time while the database was not answering",
             ));
         }
-        let failure = Failure::new(FailureKind::Timeout, &format!("the step timed out after {timeout:?}"));
-        Report::Failed(AttemptFailure::retryable(failure))
+        Report::Failed(AttemptFailure::retryable(Failure::timed_out(timeout)))
     }
 
     /// Returns when the workflow has stopped polling the step, so that the grant can be withdrawn. A grant that is not
