@@ -116,6 +116,26 @@ async fn limits_hold_where_transactions_are_serializable_by_default() {
     assert_eq!(["a", "b", "c", "d"].map(|key| desk.peak(key)), [1; 4]);
 }
 
+/// Behind a pooler, each statement may go to a backend with another default.
+#[tokio::test]
+async fn a_default_isolation_that_changes_under_a_connection_reaches_no_claim() {
+    let world = World::plain().await;
+    let engine = world.engine().register::<script>().declare(Queue::new("q").concurrency(1)).launch().await.unwrap();
+    let trigger = "
+        CREATE TABLE levels (level text);
+        CREATE FUNCTION turn_strict() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO public.levels VALUES (current_setting('transaction_isolation'));
+            SET default_transaction_isolation = 'repeatable read';
+            RETURN NULL;
+        END $$;
+        CREATE TRIGGER turn_strict AFTER INSERT OR UPDATE ON durable.runs FOR EACH ROW EXECUTE FUNCTION turn_strict()";
+    world.sql(trigger).await;
+    for n in 0..5 {
+        soon(script::start(&engine, format!("r{n}"), "a".into()).queue("q").await.unwrap().result()).await.unwrap();
+    }
+    assert_eq!(world.texts("SELECT DISTINCT level FROM levels").await, ["read committed"]);
+}
+
 #[tokio::test]
 async fn a_key_at_its_limit_holds_up_no_other() {
     let (world, desk) = (World::new().await, Desk::open().await);

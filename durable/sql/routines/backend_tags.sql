@@ -1,21 +1,37 @@
 -- Backend tags. A transaction that writes for a worker holds a shared advisory lock on the worker's id. By that tag, a
 -- takeover can find and end the backends of a frozen worker, and no others.
 
--- Called first in a transaction that writes. It tags the transaction for these workers, if any, and makes sure that the
--- commit is synchronous.
-CREATE OR REPLACE FUNCTION durable.begin_write(workers bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Gives the transaction these tags, if any, and makes sure that its commit is synchronous.
+CREATE OR REPLACE FUNCTION durable.mark_and_flush(marks bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    worker bigint;
+    mark   bigint;
     locked boolean;
 BEGIN
-    FOREACH worker IN ARRAY coalesce(workers, '{}') LOOP
-        locked := pg_catalog.pg_advisory_xact_lock_shared(worker) IS NOT NULL;
+    FOREACH mark IN ARRAY coalesce(marks, '{}') LOOP
+        locked := pg_catalog.pg_advisory_xact_lock_shared(mark) IS NOT NULL;
     END LOOP;
     -- A step's next effect must wait until this commit is on disk, even if the application turns that off for its own
     -- commits.
     IF pg_catalog.current_setting('synchronous_commit') = 'off' THEN
         PERFORM pg_catalog.set_config('synchronous_commit', 'on', true);
     END IF;
+END $$;
+
+-- After taking a lock, the engine's statements must see what its previous holder did. The engine asks a connection for its
+-- default isolation, but a pooler may then send the statement to a backend that has another.
+CREATE OR REPLACE FUNCTION durable.refuse_strict_isolation() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF pg_catalog.current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+        RAISE EXCEPTION 'the engine needs read committed, and this backend has a stricter default' USING ERRCODE = 'serialization_failure';
+    END IF;
+END $$;
+
+-- Called first in a transaction of the engine's own that writes, for these workers if any.
+CREATE OR REPLACE FUNCTION durable.begin_write(workers bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    is_done boolean;
+BEGIN
+    is_done := durable.refuse_strict_isolation() IS NOT NULL AND durable.mark_and_flush(workers) IS NOT NULL;
 END $$;
 
 -- Called first in a transaction that writes for a caller, on a connection that the engine shares. Such a write may meet

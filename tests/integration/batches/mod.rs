@@ -27,8 +27,11 @@ impl Batches {
         self.0.lock().unwrap().clone()
     }
 
+    /// The largest first. A batch that is slow to get a connection is overtaken by the next, so their order says little.
     fn sizes(&self) -> Vec<usize> {
-        self.all().iter().map(Vec::len).collect()
+        let mut sizes: Vec<usize> = self.all().iter().map(Vec::len).collect();
+        sizes.sort_by(|a, b| b.cmp(a));
+        sizes
     }
 }
 

@@ -21,7 +21,7 @@ async fn calls_of_many_runs_share_a_transaction_up_to_the_size_and_a_lone_one_go
     assert_eq!(world.count(transactions).await, 3);
 
     assert_booked_once(&world, &[booking::start(&engine, "lone", Group::of(1), "a".into()).await.unwrap()]).await;
-    assert_eq!(batches.sizes()[3..], [1]);
+    assert_eq!(batches.sizes(), [8, 8, 4, 1]);
 }
 
 #[tokio::test]

@@ -101,7 +101,7 @@ END $$;
 -- A function's own lock_timeout does not reach the nodes, which is where the waits are.
 CREATE OR REPLACE FUNCTION durable.begin_write(workers bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM durable.mark_and_flush(workers), durable.set_everywhere('lock_timeout', '50ms');
+    PERFORM durable.refuse_strict_isolation(), durable.mark_and_flush(workers), durable.set_everywhere('lock_timeout', '50ms');
 END $$;
 
 CREATE OR REPLACE FUNCTION durable.begin_tx_step_for(held_id bytea, held_token bigint, worker_mark bigint, own_mark bigint)
