@@ -8,6 +8,8 @@ use anyhow::Result;
 use tokio::task::JoinSet;
 
 pub const TASKS: usize = 64;
+/// How long an engine may take to work off a backlog.
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy)]
 pub enum Until {
@@ -54,7 +56,12 @@ pub fn new_id() -> String {
     uuid::Uuid::now_v7().to_string()
 }
 
-pub fn median(mut values: Vec<f64>) -> f64 {
+pub fn median(values: Vec<f64>) -> f64 {
+    quantile(values, 0.5)
+}
+
+/// The value that this share of the values come before.
+pub fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+    values.get((values.len() as f64 * share) as usize).copied().unwrap_or(f64::NAN)
 }

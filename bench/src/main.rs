@@ -5,8 +5,10 @@ mod citus;
 mod compare;
 mod engines;
 mod growth;
+mod latency;
 mod load;
 mod machine;
+mod proxy;
 mod report;
 mod stage;
 

@@ -8,7 +8,7 @@ use dbos::{
     WorkflowRef,
 };
 
-use super::{Contender, SLOTS, step_body};
+use super::{Contender, SLOTS, last_body, step_body};
 use crate::stage::POOL;
 
 const APP: &str = "bench";
@@ -22,6 +22,15 @@ async fn plain(steps: u32) -> Result<(), dbos::Error> {
         dbos::step("nothing", body).await?;
     }
     Ok(())
+}
+
+async fn watched(ticket: u32) -> Result<(), dbos::Error> {
+    plain(2).await?;
+    let body = move || async move {
+        last_body(ticket);
+        Ok::<(), dbos::Error>(())
+    };
+    dbos::step("last", body).await
 }
 
 pub struct Dbos {
@@ -39,6 +48,7 @@ impl Contender for Dbos {
         let worker =
             DBOS::new(Config { max_connections: POOL, app_version: Some("1".into()), ..Config::new(APP, url) });
         let plain = worker.register_workflow("plain", plain)?;
+        worker.register_workflow("watched", watched)?;
         worker.launch().await?;
         if is_queueing {
             let (worker_concurrency, polling_interval) = (Some(SLOTS as i32), Duration::from_millis(1));
@@ -62,6 +72,11 @@ impl Contender for Dbos {
     async fn enqueue(&self, id: String) -> Result<()> {
         let options = EnqueueOptions { workflow_id: Some(&id), ..EnqueueOptions::new("work") };
         Ok(self.client.enqueue_with::<u32, (), EngineOnly>("plain", 3, options).await.map(drop)?)
+    }
+
+    async fn enqueue_watched(&self, id: String, ticket: u32) -> Result<()> {
+        let options = EnqueueOptions { workflow_id: Some(&id), ..EnqueueOptions::new("work") };
+        Ok(self.client.enqueue_with::<u32, (), EngineOnly>("watched", ticket, options).await.map(drop)?)
     }
 
     async fn stop(&self) -> Result<()> {

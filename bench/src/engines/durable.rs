@@ -3,7 +3,7 @@
 use anyhow::Result;
 use durable::{Ctx, Engine, Failure, step, tx_step, workflow};
 
-use super::{Contender, DEPOSIT, Deposits, any_account, step_body};
+use super::{Contender, DEPOSIT, Deposits, any_account, last_body, step_body};
 use crate::stage::pool;
 
 #[step]
@@ -18,6 +18,20 @@ pub async fn plain(cx: &mut Ctx<'_>, steps: u32) -> Result<(), Failure> {
         nothing(cx).await?;
     }
     Ok(())
+}
+
+#[step]
+async fn last(ticket: u32) -> Result<(), Failure> {
+    last_body(ticket);
+    Ok(())
+}
+
+#[workflow]
+async fn watched(cx: &mut Ctx<'_>, ticket: u32) -> Result<(), Failure> {
+    for _ in 0..2 {
+        nothing(cx).await?;
+    }
+    last(cx, ticket).await
 }
 
 #[tx_step]
@@ -53,7 +67,8 @@ impl Contender for Durable {
     const STEPS: &str = "SELECT count(*) FROM durable.steps";
 
     async fn launch(url: &str, _: bool) -> Result<Self> {
-        let worker = Engine::builder(pool(url).await?).register::<plain>().register::<deposits>().launch().await?;
+        let builder = Engine::builder(pool(url).await?).register::<plain>().register::<watched>();
+        let worker = builder.register::<deposits>().launch().await?;
         Ok(Self { worker, client: Engine::builder(pool(url).await?).launch().await? })
     }
 
@@ -67,6 +82,10 @@ impl Contender for Durable {
 
     async fn enqueue(&self, id: String) -> Result<()> {
         Ok(plain::start(&self.client, id, 3).await.map(drop)?)
+    }
+
+    async fn enqueue_watched(&self, id: String, ticket: u32) -> Result<()> {
+        Ok(watched::start(&self.client, id, ticket).await.map(drop)?)
     }
 
     async fn stop(&self) -> Result<()> {

@@ -7,7 +7,7 @@ use durare::{
     Client, DurableContext, DurableEngine, PostgresProvider, Result, Tx, WorkflowOptions, WorkflowQueue, params,
 };
 
-use super::{Contender, DEPOSIT, SLOTS, any_account, step_body};
+use super::{Contender, DEPOSIT, SLOTS, any_account, last_body, step_body};
 use crate::stage::POOL;
 
 #[durare::step]
@@ -22,6 +22,20 @@ async fn plain(ctx: DurableContext, steps: u32) -> Result<()> {
         nothing(&ctx).await?;
     }
     Ok(())
+}
+
+#[durare::step]
+async fn last(ctx: &DurableContext, ticket: u32) -> Result<()> {
+    last_body(ticket);
+    Ok(())
+}
+
+#[durare::workflow]
+async fn watched(ctx: DurableContext, ticket: u32) -> Result<()> {
+    for _ in 0..2 {
+        nothing(&ctx).await?;
+    }
+    last(&ctx, ticket).await
 }
 
 #[durare::transaction]
@@ -73,6 +87,10 @@ impl Contender for Durare {
 
     async fn enqueue(&self, id: String) -> anyhow::Result<()> {
         Ok(self.client.enqueue::<u32, ()>("work", "plain", 3, WorkflowOptions::with_id(id)).await.map(drop)?)
+    }
+
+    async fn enqueue_watched(&self, id: String, ticket: u32) -> anyhow::Result<()> {
+        Ok(self.client.enqueue::<u32, ()>("work", "watched", ticket, WorkflowOptions::with_id(id)).await.map(drop)?)
     }
 
     async fn stop(&self) -> anyhow::Result<()> {

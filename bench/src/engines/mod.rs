@@ -3,9 +3,12 @@
 mod dbos;
 pub mod durable;
 mod durare;
+#[cfg(feature = "harvest")]
+mod harvest;
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -14,6 +17,8 @@ use tokio::sync::oneshot;
 pub use self::dbos::Dbos;
 pub use self::durable::Durable;
 pub use self::durare::Durare;
+#[cfg(feature = "harvest")]
+pub use self::harvest::Harvest;
 use crate::stage::ACCOUNTS;
 
 pub const SLOTS: usize = 64;
@@ -39,6 +44,8 @@ pub trait Contender: Sized + Send + Sync + 'static {
     /// Counts the steps that are recorded.
     const STEPS: &str;
     const HAS_TX_STEPS: bool = true;
+    /// How many runs `queued` enqueues. It is lower for an engine that would take minutes.
+    const BACKLOG: u64 = 3_000;
 
     /// `is_queueing` says whether the worker is to poll for a queue.
     async fn launch(url: &str, is_queueing: bool) -> Result<Self>;
@@ -52,11 +59,16 @@ pub trait Contender: Sized + Send + Sync + 'static {
     /// Queues a workflow of three steps through the client.
     fn enqueue(&self, id: String) -> impl Future<Output = Result<()>> + Send;
 
+    /// The same, with a last step that calls [`last_body`] with this ticket.
+    fn enqueue_watched(&self, id: String, ticket: u32) -> impl Future<Output = Result<()>> + Send;
+
     async fn stop(&self) -> Result<()>;
 }
 
 static BODIES: AtomicU64 = AtomicU64::new(0);
 static WATCHER: Mutex<Option<oneshot::Sender<Instant>>> = Mutex::new(None);
+static TICKETS: AtomicU32 = AtomicU32::new(0);
+static TICKET_HOLDERS: Mutex<BTreeMap<u32, oneshot::Sender<Instant>>> = Mutex::new(BTreeMap::new());
 
 pub fn step_body() {
     BODIES.fetch_add(1, Relaxed);
@@ -75,6 +87,22 @@ pub fn next_body() -> oneshot::Receiver<Instant> {
     let (watcher, time) = oneshot::channel();
     WATCHER.lock().into_iter().next().map(|mut slot| slot.replace(watcher));
     time
+}
+
+pub fn last_body(ticket: u32) {
+    step_body();
+    if let Some(holder) = TICKET_HOLDERS.lock().ok().and_then(|mut holders| holders.remove(&ticket)) {
+        let _ = holder.send(Instant::now());
+    }
+}
+
+/// A ticket, and when [`last_body`] runs with it.
+pub fn new_ticket() -> (u32, oneshot::Receiver<Instant>) {
+    let (ticket, (holder, time)) = (TICKETS.fetch_add(1, Relaxed), oneshot::channel());
+    if let Ok(mut holders) = TICKET_HOLDERS.lock() {
+        holders.insert(ticket, holder);
+    }
+    (ticket, time)
 }
 
 pub fn any_account(accounts: i32) -> i32 {

@@ -1,16 +1,12 @@
 //! Worker processes, and workers at a distance.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, mpsc};
-use std::thread;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use durable::Engine;
-use sqlx::ConnectOptions;
-use sqlx::postgres::PgConnectOptions;
 
 use super::history::{long, sleeper, until};
 use crate::compare::{WARM_UP, direct, tx};
@@ -18,6 +14,7 @@ use crate::engines::durable::plain;
 use crate::engines::{Contender, Durable};
 use crate::load::{Until, median, new_id};
 use crate::machine;
+use crate::proxy::Proxy;
 use crate::stage::{Stage, pool};
 
 pub struct Worker(Child);
@@ -77,44 +74,12 @@ pub async fn processes() -> Result<()> {
     Ok(())
 }
 
-/// Delivers each byte this long after it came. It has threads of its own, since tokio's timers are too coarse.
-fn relay(mut from: TcpStream, mut to: TcpStream, delay: Duration) {
-    let (post, arrivals) = mpsc::channel::<(Instant, Vec<u8>)>();
-    thread::spawn(move || {
-        let mut buffer = vec![0; 1 << 16];
-        while let Ok(length @ 1..) = from.read(&mut buffer)
-            && post.send((Instant::now() + delay, buffer[..length].to_vec())).is_ok()
-        {}
-    });
-    thread::spawn(move || {
-        let _ = arrivals.iter().try_for_each(|(due, bytes)| {
-            thread::sleep(due.saturating_duration_since(Instant::now()));
-            to.write_all(&bytes)
-        });
-        to.shutdown(Shutdown::Both)
-    });
-}
-
-/// The same database behind a proxy on loopback.
-fn at_a_distance(url: &str, round_trip: Duration) -> Result<String> {
-    let (options, listener) = (url.parse::<PgConnectOptions>()?, TcpListener::bind("127.0.0.1:0")?);
-    let (server, port) = ((options.get_host().to_owned(), options.get_port()), listener.local_addr()?.port());
-    thread::spawn(move || -> std::io::Result<()> {
-        loop {
-            let (client, server) = (listener.accept()?.0, TcpStream::connect(&server)?);
-            for (from, to) in [(&client, &server), (&server, &client)] {
-                to.set_nodelay(true)?;
-                relay(from.try_clone()?, to.try_clone()?, round_trip / 2);
-            }
-        }
-    });
-    Ok(options.host("127.0.0.1").port(port).to_url_lossy().into())
-}
-
 pub async fn delay() -> Result<()> {
     for round_trip in [Duration::ZERO, Duration::from_millis(1)] {
         let (stage, time) = (Stage::new().await?, Until::Elapsed(Duration::from_secs(5)));
-        let engine = Arc::new(Durable::launch(&at_a_distance(stage.url(), round_trip)?, false).await?);
+        let proxy = Proxy::start(stage.url(), round_trip)?;
+        println!("{}", proxy.describe(stage.url()).await?);
+        let engine = Arc::new(Durable::launch(&proxy.url(stage.url())?, false).await?);
         let (warm, direct, tx) =
             (direct(&engine, WARM_UP).await?, direct(&engine, time).await?, tx(&engine, time).await?);
         let began = Instant::now();
