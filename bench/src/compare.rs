@@ -15,7 +15,8 @@ use crate::report::{self, Row};
 use crate::stage::{ACCOUNTS, Stage};
 use crate::{machine, name, or_all};
 
-pub const WARM_UP: Until = Until::Elapsed(Duration::from_secs(1));
+const WARM_UP_TIME: Duration = Duration::from_secs(1);
+pub const WARM_UP: Until = Until::Elapsed(WARM_UP_TIME);
 
 #[derive(Args)]
 pub struct Options {
@@ -168,15 +169,21 @@ async fn measure<C: Contender>(workload: Workload, conditions: &Conditions) -> R
             (3.0 * done.per_second(), warm.calls + done.calls)
         }
         Workload::Queued => {
-            let (warm, done) =
-                (queued(&engine, &stage, C::BACKLOG / 6).await?, queued(&engine, &stage, C::BACKLOG).await?);
-            (done.per_second(), warm.calls + done.calls)
+            let (mut warm, began) = (0, Instant::now());
+            while began.elapsed() < WARM_UP_TIME {
+                warm += queued(&engine, &stage, C::BACKLOG / 6).await?.calls;
+            }
+            let done = queued(&engine, &stage, C::BACKLOG).await?;
+            (done.per_second(), warm + done.calls)
         }
         Workload::Chain => {
-            engine.run(new_id(), 1_000).await?;
-            let began = Instant::now();
-            engine.run(new_id(), 1_000).await?;
-            (began.elapsed().as_secs_f64() * 1e6 / 1e3, 2)
+            let engine = engine.clone();
+            let one = move || {
+                let engine = engine.clone();
+                async move { engine.run(new_id(), 1_000).await }
+            };
+            let warm = drive(1, WARM_UP, one.clone()).await?;
+            (drive(1, Until::Calls(1), one).await?.took.as_secs_f64() * 1e6 / 1e3, warm.calls + 1)
         }
         Workload::Wake => {
             wake(&*engine, 10).await?;
