@@ -19,6 +19,7 @@ mod deploys;
 mod design;
 mod edits;
 mod embedded;
+mod endings;
 mod failover;
 mod failures;
 mod faults;

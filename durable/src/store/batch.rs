@@ -40,6 +40,11 @@ pub(crate) enum Write {
         fence: Arc<Fence>,
         release: Release,
     },
+    /// A run's last checkpoint, and the release that finishes the run. That is written only if the checkpoint is.
+    Last {
+        checkpoint: Arc<Write>,
+        finish: Box<Write>,
+    },
 }
 
 /// Which attempt at which step a checkpoint or a failed attempt belongs to.
@@ -72,6 +77,7 @@ struct ReleaseColumns<'a> {
     stall: Option<&'a Stall>,
     output: Option<&'a str>,
     error: Option<&'a str>,
+    is_dependent: bool,
 }
 
 impl<'a> ReleaseColumns<'a> {
@@ -93,6 +99,8 @@ impl<'a> ReleaseColumns<'a> {
 #[derive(Debug)]
 pub(crate) enum WriteResult {
     Written,
+    /// Both parts of a [`Write::Last`] were written. Any other result is that of its checkpoint.
+    Finished,
     /// The run was inserted already claimed, with this fencing token.
     Claimed(i64),
     /// The run's id or the checkpoint's key exists already, perhaps because an earlier try of this same write
@@ -138,6 +146,7 @@ impl Write {
                 ..
             } => text.len(),
             Self::Release { .. } => 0,
+            Self::Last { checkpoint, finish } => checkpoint.payload_size() + finish.payload_size(),
         }
     }
 
@@ -150,19 +159,32 @@ impl Write {
             Self::Start { worker, .. } => *worker,
             Self::Checkpoint { step, .. } | Self::FailedAttempt { step, .. } => Some(step.fence.worker),
             Self::Release { fence, .. } => Some(fence.worker),
+            Self::Last { checkpoint, .. } => checkpoint.worker(),
         }
+    }
+
+    /// Its rows, each with whether it depends on a checkpoint.
+    fn rows(&self) -> impl Iterator<Item = (&Self, bool)> {
+        let (first, second) = match self {
+            Self::Last { checkpoint, finish } => (&**checkpoint, Some((&**finish, true))),
+            _ => (self, None),
+        };
+        std::iter::once((first, false)).chain(second)
     }
 }
 
 /// Writes a whole batch, with one function for each kind of write. The functions are `STRICT`, and a kind with no rows
 /// is bound as nulls, so Postgres does not call its function.
+///
+/// Unless every checkpoint was written, the finishes take their tokens from `$50`, where those that depend on a checkpoint have none.
 const WRITE: &str = "
     SELECT durable.insert_runs($2, $3, $4, $5, $6, $7, $8, $9, $10),
-           durable.write_checkpoints($11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26),
+           checkpoints,
            durable.write_attempts($27, $28, $29, $30, $31, $32, $33, $34, $35),
            durable.release_runs($36, $37, $38, $39, $40, $41, $42, $43),
-           durable.finish_runs($44, $45, $46, $47, $48, $49)
-    FROM durable.begin_write($1)";
+           durable.finish_runs($44, $45, CASE WHEN 'written' = ALL (checkpoints) THEN $46 ELSE $50 END, $47, $48, $49)
+    FROM durable.begin_write($1) AS first, durable.write_checkpoints(
+        CASE WHEN first IS NOT NULL THEN $11 END, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26) AS checkpoints";
 
 const WRITE_ONE: &str = "SELECT durable.write_checkpoint($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
 
@@ -221,6 +243,10 @@ pub(super) fn results(
         Write::FailedAttempt { .. } => attempts.next(),
         Write::Release { release, .. } if release.is_final() => finishes.next(),
         Write::Release { .. } => releases.next(),
+        Write::Last { .. } => checkpoints.next().zip(finishes.next()).map(|both| match both {
+            (WriteResult::Written, WriteResult::Written) => WriteResult::Finished,
+            (checkpoint, _) => checkpoint,
+        }),
     });
     results.collect::<Option<_>>().ok_or_else(|| sqlx::Error::Protocol("a write got no result".into()))
 }
@@ -244,7 +270,7 @@ fn single_write_statement(schema: &Schema, write: &Write) -> Option<Statement> {
 fn arguments(writes: &[&Write]) -> sqlx::Result<PgArguments> {
     let (mut starts, mut checkpoints, mut attempts, mut releases, mut finishes) =
         (vec![], vec![], vec![], vec![], vec![]);
-    for write in writes {
+    for (write, is_dependent) in writes.iter().flat_map(|write| write.rows()) {
         match write {
             Write::Start { run, worker } => starts.push((run, *worker)),
             Write::Checkpoint { step, number, content, fingerprint, message, child } => {
@@ -252,9 +278,10 @@ fn arguments(writes: &[&Write]) -> sqlx::Result<PgArguments> {
             }
             Write::FailedAttempt { step, error, retry_in } => attempts.push((step, (error, *retry_in))),
             Write::Release { fence, release } if release.is_final() => {
-                finishes.push((fence, ReleaseColumns::of(release)))
+                finishes.push((fence, ReleaseColumns { is_dependent, ..ReleaseColumns::of(release) }))
             }
             Write::Release { fence, release } => releases.push((fence, ReleaseColumns::of(release))),
+            Write::Last { .. } => {}
         }
     }
     let mut workers: Vec<i64> = writes.iter().filter_map(|write| write.worker()).collect();
@@ -302,6 +329,7 @@ fn arguments(writes: &[&Write]) -> sqlx::Result<PgArguments> {
     columns.add(&finishes, |(_, release)| release.status)?;
     columns.add(&finishes, |(_, release)| release.output)?;
     columns.add(&finishes, |(_, release)| release.error)?;
+    columns.add(&finishes, |(fence, release)| if release.is_dependent { 0 } else { fence.token })?;
     Ok(columns.into_arguments())
 }
 

@@ -6,7 +6,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use sqlx::FromRow;
 use tokio::sync::{Mutex, mpsc, oneshot};
@@ -28,24 +28,27 @@ const STATEMENT_BYTES: usize = 1 << 20;
 type Request = (Arc<Write>, oneshot::Sender<WriteResult>);
 
 /// The sending end of the queue of writes. The queue needs no bound, because each write has a caller waiting for it.
-pub(super) struct Writer(mpsc::UnboundedSender<Request>);
+pub(super) struct Writer {
+    sender: mpsc::UnboundedSender<Request>,
+    shared: Arc<WriteQueue>,
+}
 
 impl Writer {
     /// Spawns the writer tasks, which end when the store is dropped.
     pub fn spawn(connections: &Arc<Connections>, schema: &Schema) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
-        let shared = Arc::new(WriteQueue { queue: Mutex::new(receiver), busy: AtomicUsize::new(0) });
+        let shared = Arc::new(WriteQueue { queue: Mutex::new(receiver), busy: 0.into(), had_company: false.into() });
         for _ in 0..WRITERS {
             tokio::spawn(flush(shared.clone(), ConnectionGroup::dedicated(connections), schema.clone()));
         }
-        Self(sender)
+        Self { sender, shared }
     }
 
     /// Queues the write and waits for its batch. Returns `None` if the batch failed, in which case it may or may not
     /// have committed.
     async fn batched(&self, write: &Arc<Write>) -> Option<WriteResult> {
         let (reply, result) = oneshot::channel();
-        self.0.send((write.clone(), reply)).ok()?;
+        self.sender.send((write.clone(), reply)).ok()?;
         result.await.ok()
     }
 }
@@ -55,6 +58,8 @@ struct WriteQueue {
     queue: Mutex<mpsc::UnboundedReceiver<Request>>,
     /// How many writer tasks have a batch under way.
     busy: AtomicUsize,
+    /// Whether the latest batch had several writes, or overlapped with another.
+    had_company: AtomicBool,
 }
 
 impl WriteQueue {
@@ -94,6 +99,7 @@ async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema) 
             requests.retain(|(write, _)| !write.is_start());
         };
         under_load = shared.busy.fetch_sub(1, Relaxed) > 1 || requests.len() > 1;
+        shared.had_company.store(under_load, Relaxed);
         match results {
             Ok(results) => requests.into_iter().zip(results).for_each(|((_, reply), result)| drop(reply.send(result))),
             Err(error) => tracing::debug!(%error, rows = requests.len(), "a batch failed; its rows go one by one"),
@@ -102,6 +108,11 @@ async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema) 
 }
 
 impl Store {
+    /// Whether a write is likely to share its batch, or to wait for one.
+    pub fn is_under_load(&self) -> bool {
+        self.writer.shared.had_company.load(Relaxed) || self.writer.shared.busy.load(Relaxed) > 0
+    }
+
     /// Sends a write once, in a batch unless its payload is too large for one.
     pub async fn write(&self, write: &Arc<Write>) -> sqlx::Result<WriteResult> {
         if write.payload_size() > LARGEST_BATCHED_PAYLOAD {
@@ -121,7 +132,7 @@ impl Store {
 
     /// Commits a fenced write. Returns whether it was a duplicate.
     pub async fn record(self: &Arc<Self>, fence: &Fence, doing: impl ToString, write: Write) -> Result<bool, GaveUp> {
-        self.record_or_save(fence, doing, write, None).await
+        self.record_or_save(fence, doing, Arc::new(write), None).await
     }
 
     /// The same for a checkpoint. Whenever it cannot be written, the step's outcome is saved elsewhere, if one is given.
@@ -129,10 +140,9 @@ impl Store {
         self: &Arc<Self>,
         fence: &Fence,
         doing: impl ToString,
-        write: Write,
+        write: Arc<Write>,
         outcome: Option<&Unrecorded<'_>>,
     ) -> Result<bool, GaveUp> {
-        let write = Arc::new(write);
         let alone = || async {
             let written = self.write_alone(&write).await;
             if let (Err(_), Some(outcome)) = (&written, outcome)

@@ -3,6 +3,7 @@
 use std::any::{TypeId, type_name};
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
 
 use futures_util::future::BoxFuture;
 
@@ -66,6 +67,8 @@ pub(crate) struct Registered {
     pub calls: &'static [CallSite],
     pub rules: Rules,
     pub keeps_history: bool,
+    /// How many operations the latest run took that this worker completed in one pass.
+    pub usual_operations: AtomicU64,
     /// Makes the workflow's future, from its context, its stored input and the size limit.
     pub run: fn(Ctx<'static>, String, usize) -> BoxFuture<'static, Release>,
 }
@@ -93,8 +96,19 @@ impl Registry {
                 let rules =
                     Rules { is_strict: W::IS_STRICT, retired: W::RETIRED, inline_steps: W::INLINE_STEPS, is_function };
                 let (name, module, calls, keeps_history) = (W::NAME, W::MODULE, W::CALLS, W::KEEPS_HISTORY);
-                self.workflows
-                    .insert(name, Registered { name, identity, module, calls, rules, keeps_history, run: run::<W> });
+                self.workflows.insert(
+                    name,
+                    Registered {
+                        name,
+                        identity,
+                        module,
+                        calls,
+                        rules,
+                        keeps_history,
+                        usual_operations: 0.into(),
+                        run: run::<W>,
+                    },
+                );
                 self.names.push(W::NAME);
             }
         }

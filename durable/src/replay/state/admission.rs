@@ -161,6 +161,13 @@ impl<G> ReplayState<G> {
         }
     }
 
+    /// Like [`admit_end`](Self::admit_end). Returns whether the run may end now, with nothing else to be written first.
+    pub fn admit_end_at_once(&self) -> bool {
+        self.admit_end(false);
+        let State { stall, continuation, messages_to_return, dropped, .. } = &*self.state.lock();
+        stall.is_none() && continuation.is_none() && messages_to_return.is_empty() && dropped.is_empty()
+    }
+
     pub fn wants_forecast(&self) -> bool {
         self.state.lock().lateness.wants_forecast
     }

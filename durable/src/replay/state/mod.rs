@@ -325,6 +325,12 @@ impl<G> ReplayState<G> {
         self.state.lock().ops.len()
     }
 
+    /// Whether this operation is the only one that is open, and its outcome the only one that is being written.
+    pub fn is_only_operation(&self, id: OpId) -> bool {
+        let state = self.state.lock();
+        state.ops.len() == 1 && state.ops.contains_key(&id) && state.order.in_flight().eq([&id])
+    }
+
     pub fn ops_made(&self) -> OpId {
         self.state.lock().next_op
     }

@@ -83,7 +83,8 @@ impl Session {
         if has_name && !self.has_strict_isolation && others.is_empty() {
             let rows = query.fetch_all(connection).await;
             // `refuse_strict_isolation` gives this code. The caller tries again.
-            self.has_strict_isolation = rows.as_ref().is_err_and(|error| sqlstate(error).is_some_and(|it| it == "40001"));
+            self.has_strict_isolation =
+                rows.as_ref().is_err_and(|error| sqlstate(error).is_some_and(|it| it == "40001"));
             return rows;
         }
         // The timeout frees the transaction's locks if this worker freezes before its COMMIT. It also runs while the

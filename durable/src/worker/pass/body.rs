@@ -3,13 +3,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
 
 use futures_util::future::BoxFuture;
-use futures_util::task::AtomicWaker;
 use tokio::task::coop::unconstrained;
 
+use super::wake_flag::WakeFlag;
 use crate::model::{Release, current_workflow, text};
 use crate::workflow::ActiveRun;
 
@@ -19,30 +18,12 @@ pub(super) struct Body {
     future: Option<BoxFuture<'static, Release>>,
     /// What the workflow returned.
     pub returned: Option<Release>,
-    flag: Arc<WakeFlag>,
-    waker: Waker,
-}
-
-struct WakeFlag {
-    woken: AtomicBool,
-    task: AtomicWaker,
-}
-
-impl Wake for WakeFlag {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.woken.store(true, Ordering::SeqCst);
-        self.task.wake();
-    }
+    flag: WakeFlag,
 }
 
 impl Body {
     pub fn new(run: Arc<ActiveRun>, future: BoxFuture<'static, Release>) -> Self {
-        let flag = Arc::new(WakeFlag { woken: AtomicBool::new(true), task: AtomicWaker::new() });
-        Self { run, future: Some(future), returned: None, waker: flag.clone().into(), flag }
+        Self { run, future: Some(future), returned: None, flag: WakeFlag::new() }
     }
 
     /// Drops the workflow's future, and with it the operations that it holds.
@@ -56,8 +37,7 @@ impl Body {
 
     /// Arranges for `task` to be woken whenever the workflow is. Returns whether the workflow has been woken already.
     pub fn register_and_check_woken(&self, task: &Waker) -> bool {
-        self.flag.task.register(task);
-        self.flag.woken.load(Ordering::SeqCst)
+        self.flag.register_and_check(task)
     }
 
     /// Polls the workflow if it has been woken, and returns whether it had.
@@ -65,9 +45,9 @@ impl Body {
     /// During a delivery, tokio's cooperative budget is turned off. Running out of it would make a workflow that has
     /// more to do look as if it were waiting.
     pub fn poll_if_woken(&mut self, delivering: bool) -> bool {
-        let woken = self.flag.woken.swap(false, Ordering::SeqCst);
+        let woken = self.flag.take();
         let Some(future) = self.future.as_mut().filter(|_| woken) else { return false };
-        let cx = &mut Context::from_waker(&self.waker);
+        let cx = &mut Context::from_waker(self.flag.waker());
         let poll = || match delivering {
             true => Pin::new(&mut unconstrained(future)).poll(cx),
             false => future.as_mut().poll(cx),

@@ -15,10 +15,10 @@ use tokio::task::coop::{has_budget_remaining, unconstrained};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::body::Body;
+use super::wake_flag::WakeFlag;
 use super::{Done, End, Pass, Shown};
 use crate::model::{Release, Stall};
 use crate::worker::crash_loop::MonitoredPass;
-use crate::worker::registry::Registered;
 use crate::worker::supervise::supervise;
 
 /// How many times the driver goes round its loop before it yields to other tasks.
@@ -34,13 +34,11 @@ const SHOW_WAITING_AFTER: Duration = Duration::from_millis(200);
 /// Polls the workflow and its supervisors until the pass ends.
 pub(super) async fn drive(
     pass: &Pass<'_>,
-    workflow: &Registered,
     future: BoxFuture<'static, Release>,
     mut monitored: Option<MonitoredPass>,
 ) -> End {
     let mut driver = Driver {
         pass,
-        workflow,
         body: Body::new(pass.run.clone(), future),
         supervisors: FuturesUnordered::new(),
         own_statement: None,
@@ -51,12 +49,13 @@ pub(super) async fn drive(
         timer: None,
     };
     pass.run.replay.begin_empty_delivery();
+    let flag = WakeFlag::new();
     let mut draining = pin!(pass.worker.draining.cancelled());
     let end = poll_fn(|cx| {
         // Register to be woken by a shutdown or by the worker. The driver checks for both itself.
         let _ = draining.as_mut().poll(cx);
         pass.waker.register(cx.waker());
-        let polled = driver.poll(cx);
+        let polled = driver.poll_until_quiet(&flag, cx);
         pass.reusable.lock().take();
         if monitored.take_if(|_| pass.run.replay.has_recorded()).is_some() {
             pass.worker.note_progress(pass.run.fence.clone());
@@ -79,7 +78,6 @@ pub(super) async fn drive(
 
 struct Driver<'p> {
     pass: &'p Pass<'p>,
-    workflow: &'p Registered,
     body: Body,
     /// One supervisor for each new operation that is not a wait, until it is recorded or abandoned.
     supervisors: FuturesUnordered<BoxFuture<'p, ()>>,
@@ -101,6 +99,20 @@ enum Next {
 }
 
 impl<'p> Driver<'p> {
+    /// A step and its supervisor wake each other all the time. If that reached the task, tokio would queue it again, and wake
+    /// another thread to take it.
+    fn poll_until_quiet(&mut self, flag: &WakeFlag, cx: &mut Context<'_>) -> Poll<End> {
+        for _ in 0..2 {
+            flag.take();
+            let polled = self.poll(&mut Context::from_waker(flag.waker()));
+            if polled.is_ready() || !flag.register_and_check(cx.waker()) {
+                return polled;
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
         for _ in 0..POLLS_BEFORE_YIELD {
             if self.advance(cx) {
@@ -155,8 +167,8 @@ impl<'p> Driver<'p> {
             return true;
         }
 
-        for request in run.replay.admit() {
-            self.supervisors.push(supervise(self.pass, request));
+        if !self.pass.is_ahead() {
+            self.supervisors.extend(run.replay.admit().into_iter().map(|request| supervise(self.pass, request)));
         }
         let supervised = self.supervisors.len();
         // Supervisors are not charged to tokio's cooperative budget. In a wide fan-out their timers would use all of it,
@@ -166,7 +178,11 @@ impl<'p> Driver<'p> {
             return true;
         }
 
-        if self.own_statement.is_none() {
+        if self.pass.end_early_delivery(self.body.returned.as_ref().filter(|_| self.own_statement.is_none())) {
+            return true;
+        }
+
+        if self.own_statement.is_none() && !self.pass.is_ahead() {
             self.own_statement = self.next_own_statement();
         }
         if self.own_statement.take_if(|own_statement| own_statement.as_mut().poll(cx).is_ready()).is_some() {
@@ -206,7 +222,7 @@ impl<'p> Driver<'p> {
             return None;
         }
         if pass.run.replay.wants_forecast() && !self.body.is_over() {
-            return Some(pass.look_ahead(self.workflow).boxed());
+            return Some(pass.look_ahead(pass.workflow).boxed());
         }
         if let Some(record) = pass.run.replay.next_pending_record(no_engine_tasks) {
             return Some(pass.write_pending_record(record).boxed());
@@ -230,6 +246,9 @@ impl<'p> Driver<'p> {
         let Pass { run, waker, .. } = self.pass;
         if waker.is_lost() || self.pass.lease.lost.is_cancelled() {
             return Next::End(End::Lost);
+        }
+        if let Some(end) = self.pass.early_end().filter(|_| self.own_statement.is_none()) {
+            return Next::End(end);
         }
         let is_busy = self.pass.activity.lock().has_steps_to_finish() || self.own_statement.is_some();
         if self.body.is_over() && !is_busy && !matches!(self.body.returned, Some(Release::Stalled(_))) {
@@ -262,8 +281,8 @@ impl<'p> Driver<'p> {
 
     fn end(&mut self) -> End {
         match self.pass.run.replay.continuation() {
-            Some((name, input)) if name == self.workflow.name => {
-                End::ContinueAsNew { input, keeps_history: self.workflow.keeps_history }
+            Some((name, input)) if name == self.pass.workflow.name => {
+                End::ContinueAsNew { input, keeps_history: self.pass.workflow.keeps_history }
             }
             Some((other, _)) => End::Release(Release::Stalled(Stall::mismatch(&format!(
                 "a run can continue only as its own workflow, not as `{other}`: start that as a detached child"

@@ -3,10 +3,12 @@
 mod body;
 mod driver;
 pub(crate) mod dry_replay;
+mod ending;
 mod inbox;
 mod release;
 mod residency;
 mod status;
+mod wake_flag;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,9 +18,11 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
+pub(super) use ending::Early;
 pub(super) use residency::Residency;
 use status::{Shown, ShownStatus};
 
+use super::registry::Registered;
 use super::tx_permits::Reusable;
 use super::wake::PassWaker;
 use super::{Lease, Worker};
@@ -36,6 +40,9 @@ const TX_STEPS_AT_ONCE: usize = 4;
 pub(super) struct Pass<'w> {
     pub worker: &'w Worker,
     pub lease: &'w Arc<Lease>,
+    workflow: &'w Registered,
+    /// Whether this is known to be the run's first pass.
+    is_first: bool,
     /// Whether the run may be what has been killing its workers. Its calls then join no batch until it has recorded something.
     pub is_suspect: bool,
     residency: &'w Residency,
@@ -75,6 +82,7 @@ pub(super) struct Activity {
     wakes_seen: i64,
     /// Whether the inbox has been read once, so that later reads need only fetch new messages.
     has_read_inbox: bool,
+    early: Early,
 }
 
 impl Activity {
@@ -87,7 +95,12 @@ impl Activity {
 /// How a pass ends.
 enum End {
     Release(Release),
-    ContinueAsNew { input: Arc<str>, keeps_history: bool },
+    /// The run has completed with this output, which is committed already.
+    Finished(Arc<str>),
+    ContinueAsNew {
+        input: Arc<str>,
+        keeps_history: bool,
+    },
     Lost,
 }
 
@@ -192,6 +205,7 @@ pub(super) async fn run_pass(
     let Claim { id, run_id, name, token, fresh_input, inbox_empty_at, is_child, scheduled_for, crashes, .. } = claim;
     let fence = Arc::new(Fence { id, run_id, token, worker: lease.id, build: worker.settings.build.clone() });
     let (store, workflow) = (&worker.store, worker.registry.get(&name)?);
+    let is_first = fresh_input.is_some();
     let prepare = async {
         let monitored = worker.monitor_if_crashing(&fence, crashes, residency).await?;
         match fresh_input {
@@ -215,6 +229,8 @@ pub(super) async fn run_pass(
     let pass = Pass {
         worker,
         lease,
+        workflow,
+        is_first,
         is_suspect: monitored.is_some(),
         residency,
         waker,
@@ -233,7 +249,8 @@ pub(super) async fn run_pass(
             return Box::pin(release::release(store, &fence, End::Release(cancelled), false)).await;
         }
     }
-    let end = driver::drive(&pass, workflow, future, monitored).await;
+    let end = driver::drive(&pass, future, monitored).await;
+    pass.note_end(&end);
     let cut_short = pass.activity.lock().cut_short;
     release::release(store, &fence, end, cut_short).await
 }

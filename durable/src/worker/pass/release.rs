@@ -11,6 +11,7 @@ use crate::store::{FaultKind, GaveUp, Store, Write};
 pub(super) async fn release(store: &Arc<Store>, fence: &Arc<Fence>, end: End, cut_short: bool) -> Option<Release> {
     let stall = match end {
         End::Lost => return None,
+        End::Finished(output) => return Some(Release::Completed(output)),
         End::Release(Release::Stalled(stall)) if !stall.is_mismatch => stall,
         End::Release(release) => match write_release(store, fence, &release, cut_short).await {
             Ok(()) => return Some(release),

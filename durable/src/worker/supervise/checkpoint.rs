@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::{Done, Supervisor};
 use crate::FailureKind;
-use crate::model::{Content, NewChild, Stall};
+use crate::model::{Content, NewChild, Release, Stall};
 use crate::replay::{Outcome, Request, Task};
-use crate::store::{GaveUp, Unrecorded, Write};
+use crate::store::{GaveUp, Unrecorded, Write, WriteResult};
+use crate::worker::pass::Early;
 use crate::workflow::undecodable;
 
 impl Supervisor<'_> {
@@ -40,18 +41,26 @@ impl Supervisor<'_> {
     async fn record_outcome(&self, outcome: Unrecorded<'_>, child: Option<Arc<NewChild>>) -> Result<(), Done> {
         let (run, request) = (&self.pass.run, &self.request);
         let number = run.replay.assign_number(request.op);
-        let write = Write::Checkpoint {
+        let write = Arc::new(Write::Checkpoint {
             step: self.step_write(),
             number: outcome.content.refusal().is_none().then_some(number),
             content: outcome.content.clone(),
             fingerprint: request.fingerprint,
             message: None,
             child,
-        };
+        });
+        let is_early = self.may_deliver_early(&outcome.content);
+        if is_early && Box::pin(self.record_as_last(&write, number, &outcome.content)).await {
+            return Ok(());
+        }
         // The engine's own operations are safe to repeat, so their outcomes need not be saved.
         let to_save = Some(&outcome).filter(|_| matches!(request.task, Task::Step(..)));
         let doing = fmt::from_fn(|f| write!(f, "record the outcome of {:?}", request.key));
         match self.store().record_or_save(&run.fence, doing, write, to_save).await {
+            Ok(is_duplicate) if is_early => {
+                self.pass.settle_early(if is_duplicate { Early::Outdated } else { Early::None });
+                return Ok(());
+            }
             Ok(true) => return self.adopt_if_recorded(number).await,
             Ok(false) => self.tidy_beginning().await,
             Err(GaveUp::Stalled { stall, .. }) if request.task.can_be_cut_short() => {
@@ -74,6 +83,29 @@ impl Supervisor<'_> {
             content => run.resolve(request, Outcome { number, content, message: None }),
         }
         Ok(())
+    }
+
+    fn may_deliver_early(&self, content: &Content) -> bool {
+        matches!((&self.request.task, content), (Task::Step(spec, ..), Content::Output(_)) if !spec.at_most_once)
+            && self.pass.expects_end_after(&self.request)
+    }
+
+    /// Delivers the outcome early and, if the workflow then returns, tries once to commit its result with the checkpoint. Returns
+    /// whether the checkpoint is known to be written.
+    async fn record_as_last(&self, checkpoint: &Arc<Write>, number: i64, content: &Content) -> bool {
+        let outcome = Outcome { number, content: content.clone(), message: None };
+        let Some(output) = self.pass.deliver_early(&self.request, outcome).await else { return false };
+        let finish = Write::Release { fence: self.pass.run.fence.clone(), release: Release::Completed(output.clone()) };
+        match self
+            .store()
+            .write(&Arc::new(Write::Last { checkpoint: checkpoint.clone(), finish: Box::new(finish) }))
+            .await
+        {
+            Ok(WriteResult::Finished) => self.pass.settle_early(Early::Finished(output)),
+            Ok(WriteResult::Written) => self.pass.settle_early(Early::None),
+            _ => return false,
+        }
+        true
     }
 
     /// Reads the step's checkpoint, after a write under `number` that may not have committed or that found the key
