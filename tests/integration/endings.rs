@@ -132,14 +132,20 @@ async fn the_checkpoint_is_written_even_if_the_run_cannot_finish() {
 }
 
 #[tokio::test]
-async fn the_next_run_has_the_slot_while_a_result_is_being_committed() {
+async fn only_as_many_runs_as_there_are_slots_commit_their_results_without_one() {
     let world = World::new().await;
     let (worker, client) =
         (Worker::launch(&world, |it| it.concurrency(1)).await.under_load().await, world.client().await);
     let trap = worker.link.hold_request("completed");
-    let runs = client.start_all(["r1", "r2"].map(|id| one_step::start(&client, id, String::new()))).await.unwrap();
+    let runs =
+        client.start_all(["r1", "r2", "r3"].map(|id| one_step::start(&client, id, String::new()))).await.unwrap();
     world.until_effect("r2", "a").await;
-    assert_eq!(world.count("durable.workflows WHERE id IN ('r1', 'r2') AND status = 'running'").await, 2);
+    // A claim for a third would come at once.
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    assert_eq!(
+        world.texts("SELECT id FROM durable.workflows WHERE status = 'running' ORDER BY id").await,
+        ["r1", "r2"]
+    );
     trap.release();
     for run in runs {
         soon(run.result()).await.unwrap();

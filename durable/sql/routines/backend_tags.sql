@@ -2,7 +2,7 @@
 -- takeover can find and end the backends of a frozen worker, and no others.
 
 -- Gives the transaction these tags, if any, and makes sure that its commit is synchronous.
-CREATE OR REPLACE FUNCTION durable.mark_and_flush(marks bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION durable.begin_marked(marks bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     mark   bigint;
     locked boolean;
@@ -17,21 +17,19 @@ BEGIN
     END IF;
 END $$;
 
--- After taking a lock, the engine's statements must see what its previous holder did. The engine asks a connection for its
--- default isolation, but a pooler may then send the statement to a backend that has another.
-CREATE OR REPLACE FUNCTION durable.refuse_strict_isolation() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF pg_catalog.current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
-        RAISE EXCEPTION 'the engine needs read committed, and this backend has a stricter default' USING ERRCODE = 'serialization_failure';
-    END IF;
-END $$;
-
 -- Called first in a transaction of the engine's own that writes, for these workers if any.
+--
+-- After taking a lock, such a transaction must see what the lock's previous holder did. The engine asks a connection for its
+-- default isolation, but a pooler may then send the statement to a backend that has another. At this error's code, every release
+-- replaces its connection, asks again, and repeats the statement.
 CREATE OR REPLACE FUNCTION durable.begin_write(workers bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    is_done boolean;
+    is_marked boolean := durable.begin_marked(workers) IS NOT NULL;
 BEGIN
-    is_done := durable.refuse_strict_isolation() IS NOT NULL AND durable.mark_and_flush(workers) IS NOT NULL;
+    IF pg_catalog.current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+        RAISE EXCEPTION 'the engine cannot write on this connection, whose default isolation has become stricter than read committed'
+            USING ERRCODE = 'read_only_sql_transaction';
+    END IF;
 END $$;
 
 -- Called first in a transaction that writes for a caller, on a connection that the engine shares. Such a write may meet

@@ -94,8 +94,9 @@ BEGIN
         SELECT * INTO work FROM durable.deferred WHERE due_at <= durable.now() ORDER BY due_at LIMIT 1 FOR UPDATE SKIP LOCKED;
         EXIT WHEN NOT FOUND;
         tried := tried + 1;
+        PERFORM durable.begin_write(NULL);
         BEGIN
-            PERFORM durable.begin_write(NULL), durable.commit_as_one(), durable.do_batch(work);
+            PERFORM durable.commit_as_one(), durable.do_batch(work);
             DELETE FROM durable.deferred WHERE id = work.id;
         EXCEPTION WHEN OTHERS OR query_canceled THEN
             PERFORM durable.postpone(work, SQLERRM, SQLSTATE = '55P03', stall_after);

@@ -100,7 +100,7 @@ BEGIN
            new_build, new_attempt, durable.now() - took, durable.now()
     FROM durable.runs
     WHERE id = held_id AND token = held_token
-      -- The next two conditions do what mark_and_flush does.
+      -- The next two conditions do what begin_marked does.
       AND pg_catalog.pg_advisory_xact_lock_shared(worker) IS NOT NULL
       AND CASE WHEN pg_catalog.current_setting('synchronous_commit') = 'off'
                THEN pg_catalog.set_config('synchronous_commit', 'on', true) IS NOT NULL ELSE true END

@@ -3,7 +3,7 @@
 -- Fences a tx step's transaction, and gives it the backend tags of its worker, its run and itself. The id comes in
 -- hexadecimal because this call shares a round trip with BEGIN, where no parameter can be bound.
 --
--- To save a call, its one statement also does the work of mark_and_flush (backend_tags.sql): it takes the worker's tag, and
+-- To save a call, its one statement also does the work of begin_marked (backend_tags.sql): it takes the worker's tag, and
 -- turns synchronous_commit on if it is off.
 CREATE OR REPLACE FUNCTION durable.begin_tx_step_for(held_id bytea, held_token bigint, worker_mark bigint, own_mark bigint)
 RETURNS void LANGUAGE plpgsql
@@ -31,7 +31,7 @@ DECLARE
     -- Each tag takes a place in the server's lock table, which is sized for 64 in a transaction. A fork or a termination of a run beyond
     -- these waits for the batch instead of ending it.
     marks     bigint[] := ARRAY(SELECT durable.mark_of(id) FROM unnest(ids[:32]) AS id);
-    is_tagged boolean := durable.mark_and_flush(ARRAY[worker_mark, own_mark] || marks) IS NOT NULL;
+    is_tagged boolean := durable.begin_marked(ARRAY[worker_mark, own_mark] || marks) IS NOT NULL;
     held      bigint[] := durable.hold_runs(ids, tokens);
 BEGIN
     IF cardinality(held) < cardinality(tokens) THEN

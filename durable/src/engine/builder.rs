@@ -134,6 +134,8 @@ impl Builder {
     }
 
     /// How many runs this engine works on at once. The default is 64.
+    ///
+    /// Under load, up to as many more have returned, and are only waiting for their results to commit.
     pub fn concurrency(mut self, runs: usize) -> Self {
         self.concurrency = runs;
         self

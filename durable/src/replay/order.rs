@@ -4,6 +4,9 @@
 //! outcome is assigned a number before it is written, and is not delivered while a lower number may still commit. The
 //! workflow always gets the lowest-numbered outcome that it is awaiting. An outcome that commits later has a higher
 //! number, and cannot change that choice in a replay.
+//!
+//! One outcome can count as committed before it is: that of a run's only open operation, if `worker/pass/ending.rs` expects it to
+//! be the last.
 
 use std::collections::BTreeMap;
 

@@ -38,7 +38,7 @@ pub(super) fn is_lock_timeout(error: &sqlx::Error) -> bool {
 }
 
 /// Whether the connection that gave this error should be replaced. That includes a read-only connection (25006), which
-/// is left over from a failover.
+/// is left over from a failover. `begin_write` gives that code too.
 pub(crate) fn breaks_connection(error: &sqlx::Error) -> bool {
     let postgres = error.as_database_error().and_then(|error| error.try_downcast_ref::<PgDatabaseError>());
     postgres.is_none_or(|error| {

@@ -90,6 +90,9 @@ pub(crate) struct Worker {
     slots: Arc<Semaphore>,
     /// One permit for each run that may wait in memory. A pass that only waits exchanges its slot for one of these.
     residents: Arc<Semaphore>,
+    /// One permit for each run that may commit its result without a slot. There are as many as slots, because a crash repeats the last
+    /// step of each such run.
+    finishing: Arc<Semaphore>,
     tx_permits: tx_permits::TxPermits,
     batcher: Arc<batch::Batcher>,
     monitor_permits: crash_loop::MonitorPermits,
@@ -125,6 +128,7 @@ impl Worker {
             lease: watch::Sender::new(lease),
             slots: Arc::new(Semaphore::new(settings.concurrency as usize)),
             residents: Arc::new(Semaphore::new(settings.residents as usize)),
+            finishing: Arc::new(Semaphore::new(settings.concurrency as usize)),
             tx_permits: tx_permits::TxPermits::new(store.connections.clone()),
             batcher: Arc::default(),
             environment: Arc::new(environment),
@@ -207,10 +211,13 @@ impl Worker {
         self.settings.queues.as_deref()
     }
 
-    /// Waits until the passes have ended, by taking every slot and every place in memory for good, and then for the hooks.
+    /// Waits until the passes have ended, by taking for good every permit that one can hold, and then for the hooks.
     async fn wait_for_passes(&self) {
-        self.slots.acquire_many(self.settings.concurrency).await.into_iter().for_each(|all| all.forget());
-        self.residents.acquire_many(self.settings.residents).await.into_iter().for_each(|all| all.forget());
+        let Settings { concurrency, residents, .. } = self.settings;
+        for (permits, all) in [(&self.slots, concurrency), (&self.residents, residents), (&self.finishing, concurrency)]
+        {
+            permits.acquire_many(all).await.into_iter().for_each(|all| all.forget());
+        }
         self.reports.close();
         self.reports.wait().await;
     }

@@ -99,9 +99,9 @@ BEGIN
 END $$;
 
 -- A function's own lock_timeout does not reach the nodes, which is where the waits are.
-CREATE OR REPLACE FUNCTION durable.begin_write(workers bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION durable.begin_marked(marks bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM durable.refuse_strict_isolation(), durable.mark_and_flush(workers), durable.set_everywhere('lock_timeout', '50ms');
+    PERFORM durable.mark_and_flush(marks), durable.set_everywhere('lock_timeout', '50ms');
 END $$;
 
 CREATE OR REPLACE FUNCTION durable.begin_tx_step_for(held_id bytea, held_token bigint, worker_mark bigint, own_mark bigint)

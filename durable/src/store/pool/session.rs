@@ -9,7 +9,6 @@ use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::store::connections::{Statement, TIMEOUT};
-use crate::store::fault::sqlstate;
 
 /// Dropping this closes the connection. If it went back to the pool, the pool would wait for its statement to finish.
 pub(in crate::store) struct Session {
@@ -81,11 +80,7 @@ impl Session {
         let has_name = self.has_cache && Execute::persistent(&query);
         let connection = &mut **self.connection.as_mut().ok_or(sqlx::Error::PoolClosed)?;
         if has_name && !self.has_strict_isolation && others.is_empty() {
-            let rows = query.fetch_all(connection).await;
-            // `refuse_strict_isolation` gives this code. The caller tries again.
-            self.has_strict_isolation =
-                rows.as_ref().is_err_and(|error| sqlstate(error).is_some_and(|it| it == "40001"));
-            return rows;
+            return query.fetch_all(connection).await;
         }
         // The timeout frees the transaction's locks if this worker freezes before its COMMIT. It also runs while the
         // statement is being uploaded, so a bulk statement gets longer.

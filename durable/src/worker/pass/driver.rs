@@ -244,11 +244,11 @@ impl<'p> Driver<'p> {
     /// Decides whether to end the pass or to wait, once [`advance`](Self::advance) has nothing to do.
     fn decide_next(&mut self) -> Next {
         let Pass { run, waker, .. } = self.pass;
-        if waker.is_lost() || self.pass.lease.lost.is_cancelled() {
-            return Next::End(End::Lost);
-        }
         if let Some(end) = self.pass.early_end().filter(|_| self.own_statement.is_none()) {
             return Next::End(end);
+        }
+        if waker.is_lost() && !self.pass.may_be_finishing() || self.pass.lease.lost.is_cancelled() {
+            return Next::End(End::Lost);
         }
         let is_busy = self.pass.activity.lock().has_steps_to_finish() || self.own_statement.is_some();
         if self.body.is_over() && !is_busy && !matches!(self.body.returned, Some(Release::Stalled(_))) {

@@ -2,14 +2,14 @@
 //!
 //! Only the workflow can tell that a step was its last. So it is given that step's result before the checkpoint is written, and the
 //! pass begins nothing until it has been. If the workflow's own code crashes the process meanwhile, the step runs again. To keep that
-//! rare, this is done only in a run's first pass, on a worker that is under load, and at the step with which the last such pass ended.
+//! rare, this is done only in a run's first pass, while writes share their batches, and at the step with which the last such pass ended.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::oneshot;
 
-use super::{End, Pass};
+use super::{Activity, End, Pass};
 use crate::model::Release;
 use crate::replay::{Outcome, Request};
 
@@ -21,6 +21,7 @@ pub(in crate::worker) enum Early {
     None,
     /// The supervisor is waiting to hear what the workflow returns, if it returns.
     Delivering(oneshot::Sender<Option<Arc<str>>>),
+    /// The checkpoint is being written, or the engine has given up on that.
     Writing,
     /// The run has completed with this output, in the checkpoint's commit.
     Finished(Arc<str>),
@@ -35,6 +36,7 @@ impl Pass<'_> {
             && self.workflow.usual_operations.load(Relaxed) == request.op + 1
             && self.worker.store.is_under_load()
             && self.run.environment.controls.is_none()
+            && self.activity.lock().working == 1
             && self.run.replay.is_only_operation(request.op)
     }
 
@@ -74,6 +76,11 @@ impl Pass<'_> {
         true
     }
 
+    /// Whether the run may have lost its token by finishing, which only the write's own result can tell.
+    pub(super) fn may_be_finishing(&self) -> bool {
+        matches!(*self.activity.lock(), Activity { early: Early::Writing, working: 1.., .. })
+    }
+
     pub(super) fn early_end(&self) -> Option<End> {
         match &self.activity.lock().early {
             Early::Finished(output) => Some(End::Finished(output.clone())),
@@ -85,11 +92,11 @@ impl Pass<'_> {
     /// A workflow that has returned needs no slot, so under load the next run is claimed while this one's result is being committed.
     fn pass_slot_on(&self) {
         if self.worker.store.is_under_load() {
-            self.residency.wait_in_memory(self.worker);
+            self.residency.finish_without_slot(self.worker);
         }
     }
 
-    /// Remembers how many operations the workflow took, if this pass has run it from its start to its end.
+    /// Passes the slot on if the run has completed. If it did so in this one pass, remembers how many operations it took.
     pub(super) fn note_end(&self, end: &End) {
         if matches!(end, End::Release(Release::Completed(_))) {
             self.pass_slot_on();

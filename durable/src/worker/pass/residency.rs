@@ -1,4 +1,5 @@
-//! What a pass occupies in its worker: a slot while it has steps to run, and otherwise a place in memory.
+//! What a pass occupies in its worker: a slot while it has steps to run, and otherwise a place in memory, or one among the
+//! runs that are finishing.
 
 use std::future::pending;
 
@@ -18,6 +19,9 @@ enum Occupancy {
         _permit: OwnedSemaphorePermit,
     },
     Memory {
+        _permit: OwnedSemaphorePermit,
+    },
+    Finishing {
         _permit: OwnedSemaphorePermit,
     },
     /// The pass holds no permit, and stays in memory whether or not there is room. It is waiting to begin a monitored
@@ -48,6 +52,15 @@ impl Residency {
     pub fn give_up_slot(&self) {
         if self.has_slot() {
             *self.occupancy.lock() = Occupancy::Pinned;
+        }
+    }
+
+    /// Gives up the slot of a run that has only its result left to commit, unless too many are finishing already.
+    pub(super) fn finish_without_slot(&self, worker: &Worker) {
+        if self.has_slot()
+            && let Ok(_permit) = worker.finishing.clone().try_acquire_owned()
+        {
+            *self.occupancy.lock() = Occupancy::Finishing { _permit };
         }
     }
 
