@@ -227,6 +227,17 @@ async fn statements_of_a_tour() -> BTreeSet<String> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn whatever_statement_keeps_failing_the_run_ends_or_stalls_or_the_worker_is_unavailable() {
+    sweep(4).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes, so `.ci/run` runs it apart"]
+async fn so_it_is_with_every_class_of_error_for_every_statement() {
+    sweep(1).await;
+}
+
+/// Fails each statement with one in this many of the classes.
+async fn sweep(one_in: usize) {
     let statements = statements_of_a_tour().await;
     for part in [
         "claim_runs",
@@ -263,11 +274,11 @@ async fn whatever_statement_keeps_failing_the_run_ends_or_stalls_or_the_worker_i
     let kinds = statements.iter().map(|sql| (sql.clone(), "")).chain(IN_BATCH.map(|part| (BATCH.to_owned(), part)));
     let kinds: Arc<Vec<_>> = Arc::new(kinds.collect());
 
-    let sweep = |sqlstate: Option<&'static str>| {
+    let sweep = |(class, sqlstate): (usize, Option<&'static str>)| {
         let kinds = kinds.clone();
         async move {
             let (rig, mut stalled, mut unavailable) = (Rig::new().await, 0, 0);
-            for (n, (statement, holding)) in kinds.iter().cloned().enumerate() {
+            for (n, (statement, holding)) in kinds.iter().cloned().enumerate().skip(class % one_in).step_by(one_in) {
                 let (status, was_met) =
                     rig.run_under(&format!("r{n}"), &Failing { statement, holding, sqlstate }).await;
                 stalled += usize::from(was_met && status == Some(Status::Stalled));
@@ -275,10 +286,13 @@ async fn whatever_statement_keeps_failing_the_run_ends_or_stalls_or_the_worker_i
             }
             // Most of the statements are for the run alone, and must stall it rather than pass for an outage.
             assert!(
-                stalled >= 15 && unavailable >= 2,
+                one_in > 1 || stalled >= 15 && unavailable >= 2,
                 "{stalled} stalled and {unavailable} unavailable under {sqlstate:?}"
             );
+            stalled
         }
     };
-    futures_util::stream::iter(ERRORS).for_each_concurrent(4, sweep).await;
+    let classes = futures_util::stream::iter(ERRORS).enumerate().map(sweep).buffer_unordered(4);
+    let stalled: usize = classes.collect::<Vec<_>>().await.iter().sum();
+    assert!(stalled >= 15 * ERRORS.len() / one_in, "{stalled} stalled");
 }
