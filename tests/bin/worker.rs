@@ -1,6 +1,7 @@
 //! A worker for the workflows in `support`.
 
 use support::bank::{credit, transfer};
+use support::dividends::{self, dividend};
 use support::job::{job, tick};
 use support::payroll::payroll;
 use support::script::script;
@@ -13,7 +14,9 @@ fn main() -> anyhow::Result<()> {
             .register::<job>()
             .register::<tick>()
             .register::<cart>()
-            .register::<approved_order>();
+            .register::<approved_order>()
+            .register::<dividend>()
+            .secret_key("chaos", dividends::KEY);
         builder.register::<transfer>().register::<credit>().register::<payroll>()
     })
 }

@@ -68,8 +68,12 @@ pub async fn breaches(world: &World) -> Vec<String> {
     if world.count("pg_extension WHERE extname = 'citus'").await > 0 {
         world.sql("SELECT undistribute_table('accounts'), undistribute_table('ledger')").await;
     }
+    failed(world, &BREACHES).await
+}
+
+pub(crate) async fn failed(world: &World, checks: &[(&str, &str)]) -> Vec<String> {
     let mut found = Vec::new();
-    for (promise, sql) in BREACHES {
+    for (promise, sql) in checks {
         let rows = world.texts(&format!("SELECT breach::text FROM ({sql}) breach LIMIT 3")).await;
         found.extend((!rows.is_empty()).then(|| format!("{promise}: {rows:?}")));
     }
@@ -123,7 +127,7 @@ pub enum Mischief {
 
 const LINGER: Duration = Duration::from_millis(400);
 
-fn new_pass() -> i64 {
+pub(crate) fn new_pass() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros() as i64
 }
 

@@ -6,6 +6,7 @@
 pub mod bank;
 pub mod citus;
 pub mod desk;
+pub mod dividends;
 pub mod hostile;
 pub mod job;
 pub mod payroll;

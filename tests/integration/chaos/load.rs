@@ -7,9 +7,13 @@ use durable::Engine;
 use fastrand::Rng;
 use futures_util::{StreamExt, stream};
 use support::bank::{ACCOUNTS, Channel, Mischief, Order, RULING, TABLES, VERDICT, credit, transfer};
+use support::dividends::{self, dividend};
 use support::payroll;
 use support::{World, illegal_runs, soon};
 use tokio::time::{Instant, sleep, sleep_until};
+
+/// How many dividends are started at once.
+const BURST: usize = 32;
 
 pub struct Bank {
     pub world: World,
@@ -33,6 +37,7 @@ impl Bank {
     pub async fn open(world: World) -> Self {
         world.sql(TABLES).await;
         world.sql(payroll::TABLES).await;
+        world.sql(dividends::TABLES).await;
         // Some tx steps then commit on one node, and some on two. `transfers` stays on the coordinator.
         if world.count("pg_extension WHERE extname = 'citus'").await > 0 {
             world
@@ -109,6 +114,26 @@ impl Bank {
         stream::iter(plans).for_each_concurrent(64, submit).await;
     }
 
+    /// Spreads the bursts of dividends over this much time. One run in eight continues as new.
+    pub async fn pay_dividends(&self, bursts: usize, time: Duration) {
+        let began = Instant::now();
+        for burst in 0..bursts {
+            sleep_until(began + time.mul_f64(burst as f64 / bursts as f64)).await;
+            let (ids, instalments): (Vec<_>, Vec<_>) =
+                (0..BURST).map(|n| (format!("d{burst}.{n}"), 1 + i32::from(n % 8 == 0))).unzip();
+            persist(|| async {
+                let mut tx = self.world.pool.begin().await?;
+                let owe =
+                    sqlx::query("INSERT INTO owed SELECT * FROM unnest($1::text[], $2::int[]) ON CONFLICT DO NOTHING");
+                owe.bind(&ids).bind(&instalments).execute(&mut *tx).await?;
+                let starts = ids.iter().zip(&instalments).map(|(id, n)| dividend::start(&self.client, id, *n));
+                self.client.start_all(starts).in_tx(&mut tx).await?;
+                Ok(tx.commit().await?)
+            })
+            .await;
+        }
+    }
+
     /// Meanwhile resumes the runs that mischief has stalled, and counts them. Any other stall fails the test,
     /// and so does a run that is in no legal state.
     pub async fn with_operator<T>(&self, work: impl Future<Output = T>) -> (T, usize) {
@@ -123,6 +148,7 @@ impl Bank {
                     let resume = || async {
                         match name.as_str() {
                             "credit" => Ok(credit::resume(&self.client, &id).await.map(drop)?),
+                            "dividend" => Ok(dividend::resume(&self.client, &id).await.map(drop)?),
                             "payroll" => Ok(payroll::payroll::resume(&self.client, &id).await.map(drop)?),
                             _ => Ok(transfer::resume(&self.client, &id).await.map(drop)?),
                         }

@@ -15,7 +15,7 @@ use faults::{FAULTS, Fleet, Server};
 use futures_util::{StreamExt, stream};
 use load::Bank;
 use support::bank::{self, LEASE, Mischief};
-use support::{World, seed};
+use support::{World, dividends, seed};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::mending::operator::Family;
@@ -32,7 +32,7 @@ async fn open() -> (Server, Bank) {
     (Server::Own(cluster.into()), Bank::open(world).await)
 }
 
-async fn chaos(transfers: usize, rounds: usize) {
+async fn chaos(transfers: usize, bursts: usize, rounds: usize) {
     let (mut random, began) = (Rng::with_seed(seed()), Instant::now());
     let (server, bank) = open().await;
     let mut fleet = Fleet::new(server, &bank, 4).await;
@@ -57,7 +57,7 @@ async fn chaos(transfers: usize, rounds: usize) {
                 }
             }
         };
-        tokio::join!(faults, bank.load(transfers, time, &mut load));
+        tokio::join!(faults, bank.load(transfers, time, &mut load), bank.pay_dividends(bursts, time));
         fleet.until_quiet().await;
     };
     let operated = async {
@@ -69,18 +69,27 @@ async fn chaos(transfers: usize, rounds: usize) {
 
     let world = &bank.world;
     assert_eq!(bank::breaches(world).await, [""; 0]);
+    assert_eq!(dividends::breaches(world).await, [""; 0]);
     assert_eq!(world.count("durable.workflows WHERE finished_at IS NULL").await, 0);
     let answered = world.count("transfers WHERE answer IS NOT NULL").await;
     assert!(answered > 0 && answered == world.count("durable.tags WHERE key = 'approved'").await);
     let repeats = world.count("(SELECT FROM executions GROUP BY run, step HAVING count(DISTINCT pass) > 1) r").await;
     let (accepted, faults) = (world.count("transfers").await, rounds * FAULTS.len());
-    let cuts = fleet.replies_lost();
+    let (cuts, runs) = (fleet.replies_lost(), world.count("durable.workflows").await);
+    let batched = world.count("dividends WHERE batch > 1").await;
+    let ends = "durable.checkpoints c JOIN durable.results r USING (workflow_id, run_id)";
+    let shared = world.count(&format!("{ends} WHERE key = 'receipt' AND c.xmin = r.xmin")).await;
     println!(
-        "{accepted} transfers and {faults} faults in {:.0?}: {repeats} steps ran again, {cuts} commits went \
-         unanswered, {resumed} stalls were resumed, and {programs} programs had {actions} actions by operators",
+        "{runs} runs, of which {accepted} were transfers, and {faults} faults in {:.0?}: {repeats} steps ran again, {cuts} commits went \
+         unanswered, {resumed} stalls were resumed, {batched} payments were batched, {shared} runs finished in the commit of their \
+         last checkpoint, and {programs} programs had {actions} actions by operators",
         began.elapsed()
     );
     assert!(accepted >= transfers as i64 && repeats > 0 && cuts > 0 && resumed > 0, "the faults missed");
+    assert!(batched > 0 && shared > 0, "the bursts missed");
+
+    world.sql("INSERT INTO dividends SELECT * FROM dividends LIMIT 1; INSERT INTO receipts (run, pass) SELECT run, pass + 1 FROM receipts").await;
+    assert_eq!(dividends::breaches(world).await.len(), 2, "a check of the dividends cannot fail");
 }
 
 #[tokio::test]
@@ -123,13 +132,13 @@ async fn each_broken_promise_is_found() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn short_run() {
-    chaos(400, 2).await;
+    chaos(400, 12, 2).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "takes a quarter of an hour"]
+#[ignore = "takes twenty minutes in a release build"]
 async fn long_run() {
-    chaos(10_000, 500_usize.div_ceil(FAULTS.len())).await;
+    chaos(20_000, 2_000, 1_000_usize.div_ceil(FAULTS.len())).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
