@@ -2,6 +2,7 @@
 
 mod accumulation;
 mod application;
+mod chain_parts;
 mod compile;
 mod fleet;
 mod history;
@@ -47,6 +48,8 @@ pub enum Case {
     TxParts,
     /// The same for a wake
     WakeParts,
+    /// The same for a step of a chain, and a lone call of a batched step
+    ChainParts,
     /// A request's round trip, and requests a second
     Requests,
     /// `cargo check` on 200 steps
@@ -73,6 +76,7 @@ pub async fn run(cases: Vec<Case>) -> Result<()> {
             Case::InTx => application::in_tx().await,
             Case::TxParts => tx_parts::all().await,
             Case::WakeParts => wake_parts::all().await,
+            Case::ChainParts => chain_parts::all().await,
             Case::Requests => requests::all().await,
             Case::Compile => compile::check_time(),
         }?;
