@@ -8,6 +8,7 @@ use support::{World, soon};
 
 /// What a run has no need to read while it stays in the process that started it.
 const READS: [&str; 3] = ["read_history_page(", "read_inbox(", "read_states("];
+const PING: &[u8] = b"S\0\0\0\x04";
 
 #[step]
 async fn nothing() -> Result<(), Failure> {
@@ -91,7 +92,6 @@ async fn the_proxy_counts_a_statement_that_was_prepared_before_it_began_to_recor
 
 #[tokio::test]
 async fn a_tx_step_takes_three_round_trips_beside_its_own_and_keeps_its_connection_for_the_next() {
-    const PING: &[u8] = b"S\0\0\0\x04";
     let world = World::new().await;
     let link = Proxy::to(world.url()).await;
     let pool = link.pool();
@@ -104,6 +104,28 @@ async fn a_tx_step_takes_three_round_trips_beside_its_own_and_keeps_its_connecti
     assert!(pings < 300, "{pings} pings, where two for each step would be 400");
     support::eventually(async || pool.num_idle() == pool.size() as usize).await;
     assert!(link.requests_of(PING) > 0, "the pool's pings were not recognised");
+}
+
+#[tokio::test]
+async fn so_does_a_lone_call_of_a_batched_step() {
+    #[tx_step(batch = 8)]
+    async fn nothing_for(_tx: &mut PgConnection, calls: &[u32]) -> Result<Vec<()>, Failure> {
+        Ok(vec![(); calls.len()])
+    }
+    #[workflow]
+    async fn lone(cx: &mut Ctx<'_>) -> Result<(), Failure> {
+        for n in 0..200 {
+            nothing_for(cx, n).await?;
+        }
+        Ok(())
+    }
+    let world = World::new().await;
+    let link = Proxy::to(world.url()).await;
+    let engine = world.engine_on(link.pool()).register::<lone>().launch().await.unwrap();
+    link.record();
+    soon(lone::start(&engine, "r").await.unwrap().result()).await.unwrap();
+    assert_eq!(["BEGIN", "nothing_for", "COMMIT\0"].map(|part| link.requests_with(part)), [200; 3]);
+    assert!(link.requests_of(PING) < 300, "{} pings", link.requests_of(PING));
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ use tracing::Instrument;
 
 use super::Lease;
 use super::pass::Pass;
-use super::tx_permits::TxPermits;
+use super::tx_permits::{Reusable, TxPermits};
 use crate::Attempt;
 use crate::model::Spec;
 use crate::replay::Request;
@@ -48,6 +48,8 @@ pub(super) struct Answer {
     pub open: Option<i64>,
     /// Whether a plain step's body has run, and has given no outcome for it.
     pub is_cut_short: bool,
+    /// The connection that the call brought along, if it has found no company.
+    pub reusable: Option<Reusable>,
 }
 
 pub(super) enum Verdict {
@@ -67,12 +69,15 @@ struct Call {
     facts: ExecutionFacts,
     number: Option<i64>,
     is_cut_short: bool,
+    /// The connection of its run's previous tx step. Only the first call in a queue keeps that, until it joins a batch.
+    reusable: Option<Reusable>,
     answer: oneshot::Sender<Answer>,
 }
 
 impl Call {
     fn answer(self, verdict: Verdict, open: Option<i64>) {
-        let _ = self.answer.send(Answer { verdict, number: self.number, open, is_cut_short: self.is_cut_short });
+        let Self { number, is_cut_short, reusable, answer, .. } = self;
+        let _ = answer.send(Answer { verdict, number, open, is_cut_short, reusable });
     }
 
     /// Whether its workflow has dropped it, or its pass has ended.
@@ -138,17 +143,21 @@ pub(super) fn submit(
         is_batched: true,
         blocked: None,
     };
-    let call = Call {
+    let mut call = Call {
         run: run.clone(),
         request: request.clone(),
         batched: batched.clone(),
         facts,
         number: None,
         is_cut_short: false,
+        reusable: pass.reusable.lock().take().filter(|_| spec.isolation.is_some()),
         answer,
     };
     match batcher.queues.lock().entry(key) {
-        Entry::Occupied(mut calls) => calls.get_mut().push_back(call),
+        Entry::Occupied(mut calls) => {
+            call.reusable.take_if(|_| !calls.get().is_empty());
+            calls.get_mut().push_back(call);
+        }
         Entry::Vacant(vacant) => {
             let queue = Queue {
                 batcher: batcher.clone(),
@@ -182,6 +191,7 @@ impl Queue {
             let Some(mut calls) = self.take(most) else { return };
             let (turn, over) = oneshot::channel();
             if calls.len() > 1 {
+                calls[0].reusable = None;
                 self.clone().spawn(calls, Turn(turn));
             } else if let Some(call) = calls.pop() {
                 call.answer(Verdict::Alone(Some(Turn(turn))), None);

@@ -34,7 +34,7 @@ impl Supervisor<'_> {
             let answer = answer.ok().and_then(Result::ok);
             self.pass.activity.lock().cut_short |=
                 answer.as_ref().map_or(spec.isolation.is_none(), |it| it.is_cut_short);
-            let Answer { verdict, number, open, .. } = answer.ok_or(Done)?;
+            let Answer { verdict, number, open, reusable, .. } = answer.ok_or(Done)?;
             if let (Verdict::Ended(report @ Report::Committed(json)), Some(number)) = (&verdict, number) {
                 self.measure(spec, report);
                 self.pass
@@ -55,7 +55,7 @@ impl Supervisor<'_> {
                 }
                 Verdict::Again => self.set_working(false),
                 Verdict::Alone(turn) => {
-                    _turn = turn;
+                    (_turn, *self.pass.reusable.lock()) = (turn, reusable);
                     break;
                 }
             }
