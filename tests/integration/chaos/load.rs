@@ -157,8 +157,10 @@ impl Bank {
                     resumed += 1;
                 }
                 let look = || async { Ok(illegal_runs(&mut *self.world.pool.acquire().await?).await?) };
+                let began = Instant::now();
                 assert_eq!(persist(look).await, [""; 0], "these runs are in no legal state");
-                sleep(Duration::from_millis(500)).await;
+                // The check reads every run, so it is made less often as they pile up.
+                sleep((5 * began.elapsed()).clamp(Duration::from_millis(500), Duration::from_secs(5))).await;
             }
         };
         let done = tokio::select! {

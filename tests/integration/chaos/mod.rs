@@ -22,6 +22,8 @@ use crate::mending::operator::Family;
 
 /// The mean time between faults.
 const CALM: Duration = Duration::from_millis(500);
+/// About how long a fault takes, with the calm after it. The load is spread over as much time as the faults need.
+const TIME_PER_FAULT: Duration = Duration::from_millis(1400);
 
 async fn open() -> (Server, Bank) {
     if std::env::var_os("DATABASE_URL").is_some_and(|url| !url.is_empty()) {
@@ -36,7 +38,7 @@ async fn chaos(transfers: usize, bursts: usize, rounds: usize) {
     let (mut random, began) = (Rng::with_seed(seed()), Instant::now());
     let (server, bank) = open().await;
     let mut fleet = Fleet::new(server, &bank, 4).await;
-    let (mut load, mut operator, time) = (random.fork(), random.fork(), CALM * (2 * rounds * FAULTS.len()) as u32);
+    let (mut load, mut operator, time) = (random.fork(), random.fork(), TIME_PER_FAULT * (rounds * FAULTS.len()) as u32);
     // One program that an operator meddles with for every ten transfers.
     let programs = transfers / 10;
     let families = stream::iter(0..programs).map(|n| {
@@ -68,6 +70,8 @@ async fn chaos(transfers: usize, bursts: usize, rounds: usize) {
     fleet.until_quiet().await;
 
     let world = &bank.world;
+    // Each crash resets the counts by which Postgres decides to analyze a table.
+    world.sql("ANALYZE").await;
     assert_eq!(bank::breaches(world).await, [""; 0]);
     assert_eq!(dividends::breaches(world).await, [""; 0]);
     assert_eq!(world.count("durable.workflows WHERE finished_at IS NULL").await, 0);
@@ -136,7 +140,7 @@ async fn short_run() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "takes twenty minutes in a release build"]
+#[ignore = "takes half an hour in a release build"]
 async fn long_run() {
     chaos(20_000, 2_000, 1_000_usize.div_ceil(FAULTS.len())).await;
 }
