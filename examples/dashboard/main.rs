@@ -12,7 +12,7 @@ use durable::admin::Operator;
 use durable::dashboard::Dashboard;
 use durable::{Engine, Queue, Rate, Retention};
 use sqlx::Executor;
-use workflows::{checkout, gift_card, import, import_page, newsletter, report, trip};
+use workflows::{checkout, gift_card, import, import_page, newsletter, report, review, stocktake, trip};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
@@ -25,6 +25,8 @@ async fn main() -> anyhow::Result<()> {
         .register::<trip>()
         .register::<gift_card>()
         .register::<report>()
+        .register::<review>()
+        .register::<stocktake>()
         .declare(report::schedule("sales-report").cron("* * * * *"))
         .retention(Retention::new().completed(Duration::from_hours(2)))
         .launch()

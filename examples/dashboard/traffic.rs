@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use durable::{Engine, Error};
 
-use crate::workflows::{checkout, gift_card, import, newsletter, trip};
+use crate::workflows::{checkout, gift_card, import, newsletter, review, stocktake, trip};
 
-/// Starts runs that will need an operator: one fails, one waits for an approval, one stalls, and one takes requests.
+/// Starts runs that will need an operator: they hang, fail, stall, or wait for a signal, a request or a callback.
 pub async fn start_problem_runs(engine: &Engine) -> Result<(), Error> {
-    for (number, cents) in [(123, 4_200), (124, 125_000), (125, 1_900)] {
+    for (number, cents) in [(122, 2_500), (123, 4_200), (124, 125_000), (125, 1_900)] {
         checkout::start(engine, format!("order-{number}"), number, cents).await?;
     }
     gift_card::start(engine, "card-1", 5_000).await?;
+    review::start(engine, "review-1").await?;
+    stocktake::start(engine, "stocktake-1", 1_200).await?;
     import::start(engine, "import-0", 6).queue("imports").limit_key("north").await.map(drop)
 }
 

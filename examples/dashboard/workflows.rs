@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use durable::{Attempt, Ctx, Failure, Request, Signal, step, tx_step, workflow};
+use durable::{Attempt, Ctx, Failure, Request, Signal, Topic, step, tx_step, workflow};
 use sqlx::PgConnection;
 
 pub const APPROVAL: Signal<bool> = Signal::new("approval");
 /// Takes an amount in cents, and answers with what is left.
 const SPEND: Request<u64, u64> = Request::new("spend");
+const STAGE: Topic<String> = Topic::new("stage");
 
 async fn work(milliseconds: Range<u64>) {
     tokio::time::sleep(Duration::from_millis(fastrand::u64(milliseconds))).await;
@@ -46,6 +47,8 @@ async fn ship(#[attempt] attempt: &Attempt, number: u64) -> Result<String, Failu
     work(200..400).await;
     match (number, attempt.number()) {
         (123, ..=3) => Err("the carrier answered 503 Service Unavailable".into()),
+        // This call never returns, and the step has no timeout.
+        (122, 1) => std::future::pending().await,
         // jsonb cannot hold a NUL, so this run stalls.
         (125, _) => Ok("parcel\0".to_owned()),
         _ => Ok(format!("parcel {}", number * 7919)),
@@ -110,6 +113,19 @@ pub async fn import(cx: &mut Ctx<'_>, pages: u32) -> Result<u32, Failure> {
 }
 
 #[step]
+async fn count(shelf: u32) -> Result<u32, Failure> {
+    if shelf == 3 { Err(Failure::permanent("the shelf is missing")) } else { Ok(shelf % 40) }
+}
+
+/// A long run, which goes on to count every other shelf before it reports the one that failed.
+#[workflow]
+pub async fn stocktake(cx: &mut Ctx<'_>, shelves: u32) -> Result<u32, Failure> {
+    let counted =
+        cx.fan_out("shelf", 20, 0..shelves, u32::to_string, |mut cx, n| async move { count(&mut cx, n).await });
+    counted.await?.into_iter().sum()
+}
+
+#[step]
 async fn send_mail() -> Result<(), Failure> {
     work(50..150).await;
     Ok(())
@@ -124,6 +140,13 @@ pub async fn newsletter(cx: &mut Ctx<'_>) -> Result<(), Failure> {
 pub async fn report(cx: &mut Ctx<'_>) -> Result<(), Failure> {
     copy_rows(cx, 0).await?;
     send_mail(cx).await
+}
+
+#[workflow]
+pub async fn review(cx: &mut Ctx<'_>) -> Result<bool, Failure> {
+    let verdict = cx.callback::<bool>("verdict").await?;
+    cx.publish(STAGE, "with the reviewer".to_owned()).await;
+    verdict.result(cx).await
 }
 
 #[workflow]

@@ -36,7 +36,9 @@ async fn it_finds_all_its_assets_under_any_prefix() {
         );
         let html = response.text().await.unwrap();
         let script = page.join(html.split('"').find(|part| part.ends_with("main.js")).unwrap()).unwrap();
-        for name in assets.iter().map(String::as_str).chain(["../api/overview?minutes=5", "../api/queues"]) {
+        for name in
+            assets.iter().map(String::as_str).chain(["../api/overview?minutes=5", "../api/queues", "../metrics"])
+        {
             assert_eq!(
                 client.get(script.join(name).unwrap()).send().await.unwrap().status(),
                 StatusCode::OK,
@@ -75,6 +77,10 @@ async fn actions_need_to_be_enabled_and_to_come_from_its_own_page() {
             assert_eq!(post(path, headers).await, StatusCode::FORBIDDEN, "{headers:?}");
         }
     }
+    for path in ["start", "request", "complete", "workflow", "bulk", "bulk/dry-run", "bulk/stop"] {
+        assert_eq!(post(&format!("read-only/api/{path}"), &[marked]).await, StatusCode::FORBIDDEN, "{path}");
+        assert_eq!(post(&format!("api/{path}"), &[]).await, StatusCode::FORBIDDEN, "{path}");
+    }
     assert_eq!(world.count("durable.actions").await + world.count("durable.queues").await, 0);
     assert_eq!(world.count("durable.schedules WHERE paused").await, 0);
     assert_eq!(post("api/run", &[marked, ("origin", &own)]).await, StatusCode::OK);
@@ -91,4 +97,27 @@ async fn actions_need_to_be_enabled_and_to_come_from_its_own_page() {
         assert_eq!(response.status(), status);
         assert_has!(response.json::<Value>().await.unwrap()["error"], why);
     }
+}
+
+#[tokio::test]
+async fn it_takes_any_payload_that_the_engine_does_and_no_filter_that_it_does_not_know() {
+    let world = World::new().await;
+    let engine = world.engine().size_limit(3 << 20).launch().await.unwrap();
+    script::start(&engine, "r", String::new()).await.unwrap();
+    let (client, url) = serve(Dashboard::new(&engine).allow_actions(true).router()).await;
+    let post = async |path, body: Value| {
+        let response =
+            client.post(url.join(path).unwrap()).header("x-durable-action", "1").json(&body).send().await.unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    };
+    // Each byte of these takes two in the request.
+    let signal = |bytes: usize| json!({ "id": "r", "action": "signal", "name": "s", "json": json!("\\".repeat(bytes / 2 - 1)).to_string() });
+    assert_eq!(post("api/run", signal(3 << 20)).await.0, 200);
+    assert_has!(post("api/run", signal((3 << 20) + 2)).await.1, "the limit is 3145728");
+    assert_has!(
+        post("api/bulk", json!({ "action": "delete", "filter": [["stauts", "failed"]] })).await.1,
+        "unknown condition"
+    );
+    assert_eq!(post("api/bulk", json!({ "action": "delete" })).await.0, 422);
+    assert_eq!(world.count("durable.signals").await, 1);
 }

@@ -6,6 +6,7 @@ mod chain_parts;
 mod compile;
 mod fleet;
 mod history;
+mod pages;
 mod requests;
 mod shapes;
 mod tables;
@@ -24,6 +25,8 @@ use crate::{machine, name, or_all};
 pub enum Case {
     /// `direct` beside a million sleeping and a million finished runs
     FullTables,
+    /// The dashboard's requests beside a million runs
+    Pages,
     /// A worker's memory as sleepers pile up
     Sleepers,
     /// `direct` for ten minutes
@@ -64,6 +67,7 @@ pub async fn run(cases: Vec<Case>) -> Result<()> {
         println!("\n{}", name(&case));
         match case {
             Case::FullTables => tables::full().await,
+            Case::Pages => pages::all().await,
             Case::Sleepers => history::sleepers().await,
             Case::Soak => tables::soak().await,
             Case::OldSnapshot => tables::old_snapshot().await,

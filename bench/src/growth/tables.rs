@@ -23,8 +23,8 @@ pub async fn launch() -> Result<(Stage, Arc<Durable>)> {
     Ok((stage, engine))
 }
 
-/// Copies a run with all its rows, under ids that are spread as random ones are.
-async fn multiply(stage: &Stage, id: &str, copies: u64) -> Result<()> {
+/// Copies a run with all its rows, under ids that are spread as random ones are. Each copy is half a second older than the last.
+pub async fn multiply(stage: &Stage, id: &str, copies: u64) -> Result<()> {
     for (table, column) in
         [("runs", "id"), ("inputs", "workflow_id"), ("results", "workflow_id"), ("checkpoints", "workflow_id")]
     {
@@ -33,10 +33,12 @@ async fn multiply(stage: &Stage, id: &str, copies: u64) -> Result<()> {
              WHERE attrelid = 'durable.{table}'::regclass AND attnum > 0 AND attname <> '{column}'"
         );
         let others = stage.text(&others).await?;
+        let earlier = |values: String, time: &str| values.replace(time, &format!("{time} - n * interval '0.5 s'"));
+        let values = ["created_at", "finished_at"].into_iter().fold(others.clone(), earlier);
         let copy = format!(
             "INSERT INTO durable.{table} ({column}, {others})
-             SELECT copy, {others} FROM durable.{table},
-                 (SELECT md5('{id}' || n)::uuid::text COLLATE \"C\" AS copy FROM generate_series(2, {copies}) n) copies
+             SELECT copy, {values} FROM durable.{table},
+                 (SELECT n, md5('{id}' || n)::uuid::text COLLATE \"C\" AS copy FROM generate_series(2, {copies}) n) copies
              WHERE {column} = '{id}' ORDER BY copy"
         );
         stage.sql(&copy).await?;

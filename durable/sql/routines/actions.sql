@@ -52,15 +52,49 @@ END $$;
 -- Why the run's state does not allow this action, or null if it does.
 CREATE OR REPLACE FUNCTION durable.why_not(action text, run durable.runs) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE
-        WHEN action = 'delete' OR action = 'fork' OR (action IN ('retry', 'supply') AND run.status IN ('failed', 'cancelled')) THEN NULL
+        WHEN action IN ('delete', 'fork', 'tag', 'untag') OR (action IN ('retry', 'supply') AND run.status IN ('failed', 'cancelled')) THEN NULL
         WHEN action = 'retry' AND run.status = 'stalled' THEN 'it is stalled, and has not failed: resume it'
         WHEN action = 'retry' THEN 'it is ' || run.status || ', and has not failed'
         WHEN action = 'resume' AND run.status = 'failed' THEN 'it has failed: retry it'
         WHEN run.finished_at IS NOT NULL THEN 'it has finished as ' || run.status
         WHEN action = 'request' AND run.status = 'stalled' THEN 'it is stalled, and could not answer: resume it first'
         WHEN action = 'resume' AND run.token IS NOT NULL THEN 'a worker holds it'
+        WHEN action = 'resume' AND run.offered_as = '@paused' AND run.status <> 'stalled' THEN 'it is paused: unpause it'
+        WHEN action = 'pause' AND run.offered_as = '@paused' THEN 'it is paused already'
+        WHEN action = 'unpause' AND run.offered_as IS DISTINCT FROM '@paused' THEN 'this run has not been paused'
     END
 $$;
+
+-- The same, with the reasons that take a look at the run's other rows.
+CREATE OR REPLACE FUNCTION durable.refusal_of(action text, run durable.runs) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    refusal constant text := durable.why_not(action, run);
+BEGIN
+    IF refusal IS NULL AND action = 'cancel' THEN
+        PERFORM FROM durable.messages WHERE workflow_id = run.id AND origin = run.origin AND name = '@cancel' AND takers > 0;
+        RETURN CASE WHEN FOUND THEN 'it has had a cancellation, and gets no second one: let it end, or terminate it' END;
+    ELSIF refusal IS NULL AND action = 'interrupt' THEN
+        PERFORM FROM durable.long_attempts WHERE workflow_id = run.id AND worker = run.worker;
+        RETURN CASE WHEN NOT FOUND THEN 'no step of it has been running for over a second' END;
+    END IF;
+    RETURN refusal;
+END $$;
+
+-- The actions that the run would refuse whatever their arguments, each with the reason.
+CREATE OR REPLACE FUNCTION durable.refusals(wanted text) RETURNS jsonb LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    run     durable.runs;
+    action  text;
+    refused jsonb := '{}';
+BEGIN
+    SELECT * INTO run FROM durable.runs WHERE id = wanted;
+    FOREACH action IN ARRAY '{resume, retry, supply, signal, request, pause, unpause, interrupt, cancel, terminate}'::text[] LOOP
+        refused := refused || jsonb_build_object(action, durable.refusal_of(action, run));
+    END LOOP;
+    RETURN jsonb_strip_nulls(refused);
+END $$;
 
 -- Carries out an action and records it, or raises DR003 with the reason why it cannot. Returns the id of the fork, if it makes one, and
 -- what runs again. For a fork, any `value` but null means to go ahead even though compensations have run.
@@ -98,9 +132,17 @@ BEGIN
     WHEN 'request' THEN
         PERFORM durable.post(run.id, run.origin, act.subject || ' (request)', value, NULL, '@auto:' || act.id);
     WHEN 'cancel' THEN
-        PERFORM FROM durable.messages WHERE workflow_id = run.id AND origin = run.origin AND name = '@cancel' AND takers > 0;
-        PERFORM durable.refuse('it has had a cancellation, and gets no second one: let it end, or terminate it') WHERE FOUND;
         PERFORM durable.post(run.id, run.origin, '@cancel', NULL, NULL, NULL);
+    WHEN 'pause', 'unpause' THEN
+        PERFORM durable.set_paused(run, act.action = 'pause');
+    WHEN 'interrupt' THEN
+        PERFORM durable.interrupt(run, act.subject);
+    WHEN 'tag', 'untag' THEN
+        BEGIN
+            PERFORM durable.tag_workflow(run.id, jsonb_build_object(act.subject, value));
+        EXCEPTION WHEN invalid_parameter_value THEN
+            PERFORM durable.refuse(replace(SQLERRM, 'cannot tag the run: ', ''));
+        END;
     WHEN 'terminate' THEN
         IF NOT is_dry_run AND NOT durable.terminate(run.id, run.origin) THEN
             PERFORM durable.post(run.id, run.origin, '@terminate', NULL, NULL, NULL);
@@ -118,11 +160,12 @@ END $$;
 
 -- The entry point for an action on one run. Returns why the action was refused, if it was, or no row if there is no such run. A bulk
 -- action also gives `statuses` and `created_before`, which the run must still match. `redone` lists what runs again, as JSON.
+-- An action whose id is recorded already is a repeat, and changes nothing.
 --
 -- A dry run takes the action too and then rolls it back, so that it is refused for the same reasons and lists the same.
 CREATE OR REPLACE FUNCTION durable.act_on_run(
     act durable.interventions, value jsonb, statuses text[], created_before timestamptz, is_dry_run boolean
-) RETURNS TABLE (refusal text, fork_id text, redone jsonb) LANGUAGE plpgsql
+) RETURNS TABLE (refusal text, fork_id text, redone jsonb, is_repeat boolean) LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = '50ms' AS $$
@@ -131,7 +174,8 @@ DECLARE
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('durable.interventions'), hashtext(act.id::text));
     SELECT related_id INTO fork_id FROM durable.interventions WHERE workflow_id = act.workflow_id AND id = act.id;
-    IF FOUND THEN
+    is_repeat := FOUND;
+    IF is_repeat THEN
         RETURN NEXT;
         RETURN;
     END IF;
@@ -160,7 +204,7 @@ BEGIN
             THEN format('its parent %s has been told of its end: act on the parent, or on this run by its id', to_json(run.parent_id))
         WHEN created_before IS NOT NULL AND act.action = 'fork' AND run.finished_at IS NULL AND statuses IS NULL
             THEN format('it is %s, and a fork would stop it: give that status in the filter, or the run''s id', run.status)
-        ELSE durable.why_not(act.action, run)
+        ELSE durable.refusal_of(act.action, run)
     END;
     IF refusal IS NULL THEN
         BEGIN

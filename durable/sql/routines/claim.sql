@@ -92,7 +92,7 @@ BEGIN
         WHERE f.name = ANY (names) AND f.stage = ANY (stages) AND f.due_at <= durable.now()
         ORDER BY f.priority DESC, f.due_at LIMIT 1;
         SELECT stage, CASE WHEN started_at IS NULL THEN ARRAY[id] END INTO was, fresh FROM durable.runs
-        WHERE id = head.id AND least(due_at, 'infinity') <= durable.now() FOR UPDATE SKIP LOCKED;
+        WHERE id = head.id AND least(due_at, 'infinity') <= durable.now() AND offered_as IS DISTINCT FROM '@paused' FOR UPDATE SKIP LOCKED;
     END IF;
     IF was IS NOT NULL THEN
         SELECT * INTO claim FROM durable.take_runs(claimant, ARRAY[head.id], fresh, q);
@@ -178,6 +178,7 @@ BEGIN
     IF refreshed THEN
         PERFORM durable.line_up_keys();
     END IF;
+    names := durable.unpaused(names);
     -- A run that is handed off to this worker's build is queued under another name, so look for those names too.
     PERFORM FROM durable.misfits WHERE addressee > '' ORDER BY addressee LIMIT 1;
     IF FOUND THEN
@@ -227,7 +228,7 @@ BEGIN
 END $$;
 
 -- Resumes a run, provided that it is of the workflow `expected` and is neither held nor finished. If there is a
--- claimant that serves the run's queue, and no limit applies, the run is claimed at once. Otherwise it is made due.
+-- claimant that serves the run's queue, and no limit or pause applies, the run is claimed at once. Otherwise it is made due.
 CREATE OR REPLACE FUNCTION durable.resume_run(wanted text, expected text, claimant bigint, queues text[])
 RETURNS SETOF durable.claim LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
@@ -245,10 +246,12 @@ BEGIN
             RETURN;
         END IF;
     ELSIF run.stall IS NOT NULL THEN
-        UPDATE durable.runs SET stall = NULL, refused_by = NULL, offered_as = NULL, crashes = 0 WHERE id = wanted;
+        UPDATE durable.runs SET stall = NULL, refused_by = NULL, offered_as = CASE WHEN offered_as = '@paused' THEN offered_as END, crashes = 0
+        WHERE id = wanted;
     END IF;
     IF claimant IS NOT NULL AND (queues IS NULL OR run.queue = ANY (queues)) AND run.limit_key IS NULL AND run.stage <> 'keeping'
           AND NOT EXISTS (SELECT 1 FROM durable.queue_rules WHERE name = run.queue AND governs_all)
+          AND run.offered_as IS DISTINCT FROM '@paused' AND expected = ANY (durable.unpaused(ARRAY[expected]))
     THEN
         RETURN QUERY SELECT * FROM durable.take_runs(claimant, ARRAY[wanted], NULL, NULL);
     ELSE

@@ -74,7 +74,7 @@ DECLARE
 BEGIN
     UPDATE durable.runs
     SET status = 'stalled', stall = reason, due_at = NULL, worker = NULL, token = NULL, refused_by = NULL,
-        offered_as = NULL, on_trial = false, cut_short = cut_short OR is_cut_short
+        offered_as = CASE WHEN offered_as = '@paused' THEN offered_as END, on_trial = false, cut_short = cut_short OR is_cut_short
     WHERE id = wanted RETURNING name INTO workflow;
     PERFORM durable.note_stall(wanted, workflow), durable.note_key_changes(ARRAY[wanted]);
 END $$;

@@ -26,14 +26,14 @@ BEGIN
 END $$;
 
 -- Hands each of these runs off to its first addressee, or stalls it if it has none. The runs have a mismatch, and the
--- caller has locked them.
+-- caller has locked them. A paused run is handed off once it is unpaused.
 CREATE OR REPLACE FUNCTION durable.offer_runs(ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE durable.runs r SET (status, due_at, offered_as) = (
         SELECT CASE WHEN cardinality(a) > 0 THEN 'queued' ELSE 'stalled' END,
                CASE WHEN cardinality(a) > 0 THEN r.created_at END, a[1]
         FROM durable.addressees(r.name, r.queue, r.refused_by) AS a)
-    WHERE id = ANY (ids);
+    WHERE id = ANY (ids) AND offered_as IS DISTINCT FROM '@paused';
     PERFORM durable.note_stall(id, name) FROM durable.runs WHERE id = ANY (ids) AND due_at + '0' IS NULL;
     PERFORM durable.note_key_changes(ids);
 END $$;
@@ -67,7 +67,7 @@ BEGIN
             RETURN done;
         END IF;
         live := durable.addressees(kind.name, kind.queue, kind.refused_by);
-        CONTINUE WHEN kind.addressee = ANY (live) OR (kind.addressee = '' AND cardinality(live) = 0);
+        CONTINUE WHEN kind.addressee = ANY (live) OR kind.addressee = '@paused' OR (kind.addressee = '' AND cardinality(live) = 0);
         ids := durable.lock_misfits(kind);
         PERFORM durable.offer_runs(ids);
         done := done + cardinality(ids);

@@ -1,4 +1,4 @@
--- Listing runs, at a cost that does not grow with their number.
+-- Listing runs, at a cost that does not grow with their number. counting.sql counts them.
 --
 -- Runs with the same status, workflow and queue are of one kind, and a listing merges the newest runs of each kind from
 -- the index runs_listed. That index leaves out held runs, which saves most writes to it. They are read separately, and
@@ -46,30 +46,4 @@ BEGIN
         ) AS candidate
         WHERE coalesce(status = ANY (statuses), true) AND coalesce(name = only_name, true) AND coalesce(queue = only_queue, true)
         ORDER BY created_at DESC, id DESC LIMIT most));
-END $$;
-
--- Counts how many runs were 'created', and how many ended with each status, in each interval of `seconds` from `since`
--- on. The first interval is number 0. One more row counts the runs that are 'unfinished' now. The function is STABLE,
--- so all the counts come from one snapshot.
-CREATE OR REPLACE FUNCTION durable.count_activity(since timestamptz, seconds float8) RETURNS TABLE (number integer, what text, runs bigint)
-LANGUAGE plpgsql STABLE
-SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
-DECLARE
-    holders bigint[] := durable.holders();
-BEGIN
-    RETURN QUERY
-    SELECT floor(date_part('epoch', at - since) / seconds)::integer, event, count(*) FROM (
-        SELECT created_at, 'created' FROM durable.runs WHERE worker = ANY (holders) AND created_at >= since
-        UNION ALL
-        SELECT r.created_at, 'created' FROM durable.kinds() k, LATERAL (
-            SELECT created_at FROM durable.runs
-            WHERE worker IS NULL AND (status, name, queue) = (k.status, k.name, k.queue) AND created_at >= since OFFSET 0
-        ) AS r
-        UNION ALL
-        SELECT finished_at, status FROM durable.runs WHERE status IN ('completed', 'failed', 'cancelled') AND finished_at >= since
-    ) AS events (at, event) GROUP BY 1, 2;
-    RETURN QUERY SELECT 0, 'unfinished',
-        (SELECT count(*) FROM durable.runs WHERE worker = ANY (holders))
-        + (SELECT count(*) FROM durable.runs WHERE worker IS NULL AND status IN ('queued', 'waiting', 'stalled'));
 END $$;

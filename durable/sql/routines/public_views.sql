@@ -8,7 +8,9 @@ SELECT r.id, r.run_id, r.name, r.status, i.input, o.output, o.error,
        r.limit_key, r.priority, r.schedule, r.scheduled_for,
        jsonb_strip_nulls(coalesce((
            SELECT jsonb_object_agg(t.key, t.value ORDER BY t.set_at, t.id) FROM durable.tag_values t
-           WHERE t.workflow_id = r.id AND t.origin = r.origin GROUP BY t.workflow_id), '{}')) AS tags
+           WHERE t.workflow_id = r.id AND t.origin = r.origin GROUP BY t.workflow_id), '{}')) AS tags,
+       (r.offered_as = '@paused' AND r.finished_at IS NULL) IS TRUE AS paused,
+       CASE WHEN r.status = 'stalled' THEN coalesce(r.was_due_at, r.started_at) ELSE r.finished_at END AS stopped_at
 FROM durable.runs r
 LEFT JOIN durable.inputs i ON i.workflow_id = r.id AND i.run_id = r.run_id
 LEFT JOIN durable.results o ON o.workflow_id = r.id AND o.run_id = r.run_id;
@@ -82,6 +84,18 @@ JOIN durable.runs r ON r.id = u.workflow_id AND r.origin = u.origin;
 -- The audit log of operators' actions.
 CREATE OR REPLACE VIEW durable.actions AS
 SELECT workflow_id, action, subject, related_id, operator, reason, acted_at FROM durable.interventions;
+
+-- The same for queues, schedules and workflows, and for bulk actions. One of those is abandoned if its process has gone silent.
+CREATE OR REPLACE VIEW durable.fleet_actions AS
+SELECT id, kind, name, action, subject, operator, reason, acted_at,
+       coalesce(ended_as, CASE WHEN progressed_at < durable.now() - interval '30 seconds' THEN 'abandoned' WHEN total >= 0 THEN 'running' END) AS state,
+       total, done, refused, stopped_by, error
+FROM durable.fleet_interventions;
+
+-- The attempts that live workers have been running for over a second.
+CREATE OR REPLACE VIEW durable.running_steps AS
+SELECT a.workflow_id, a.workflow, a.key, a.attempt, a.started_at, to_hex(a.worker) AS worker, a.is_interrupted AS interrupted
+FROM durable.long_attempts a JOIN durable.workers w ON w.id = a.worker AND w.expires_at >= durable.now();
 
 CREATE OR REPLACE VIEW durable.queues AS
 SELECT name, paused, concurrency, key_concurrency AS concurrency_per_key, keeps_slots,

@@ -150,15 +150,22 @@ BEGIN
     WHERE r.id = ANY (ids);
 END $$;
 
--- For each of these runs that is held: its token, its wake counter, and whether it must yield its slot while it waits.
--- The runs are looked up by id, because the index on worker has dead entries for all the runs that a worker has held.
-CREATE OR REPLACE FUNCTION durable.read_wakes(ids text[]) RETURNS TABLE (token bigint, wakes bigint, is_gated boolean)
+-- For each of these runs that is held: its token, its wake counter, whether it must yield its slot while it waits, and whether it is
+-- paused. The runs are looked up by id, because the index on worker has dead entries for all the runs that a worker has held.
+CREATE OR REPLACE FUNCTION durable.read_held_runs(ids text[]) RETURNS TABLE (token bigint, wakes bigint, is_gated boolean, is_paused boolean)
 LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
     RETURN QUERY
-    SELECT r.token, r.wakes, durable.is_gated(q, stage, limit_key)
+    SELECT r.token, r.wakes, durable.is_gated(q, stage, limit_key),
+           (r.offered_as = '@paused') IS TRUE OR r.name = ANY (ARRAY(SELECT p.name FROM durable.paused_workflows p ORDER BY 1))
     FROM durable.runs r LEFT JOIN LATERAL (SELECT q FROM durable.queue_rules q WHERE q.name = r.queue LIMIT 1) rules ON true
     WHERE id = ANY (ids) AND r.token + 0 IS NOT NULL;
+END $$;
+
+-- What workers of format 1 call.
+CREATE OR REPLACE FUNCTION durable.read_wakes(ids text[]) RETURNS TABLE (token bigint, wakes bigint, is_gated boolean) LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT h.token, h.wakes, h.is_gated FROM durable.read_held_runs(ids) h;
 END $$;

@@ -49,7 +49,7 @@ BEGIN
                 WHERE (name, queue, priority, stage) = (l.name, l.queue, l.priority, l.stage) AND due_at >= l.due_at
                 ORDER BY due_at LIMIT 1
             ) AS front
-            WHERE l.queue = coalesce(only_queue, l.queue));
+            WHERE l.queue = coalesce(only_queue, l.queue) AND l.name = ANY (names));
     END IF;
     IF EXISTS (SELECT 1 FROM durable.key_fronts) THEN
         heads := heads || ARRAY(

@@ -134,7 +134,7 @@ BEGIN
     -- The run begins again, so it needs a slot and counts against its queue's rate.
     UPDATE durable.runs
     SET status = 'queued', due_at = moment, finished_at = NULL, awaits = NULL, stage = 'new', slot_of = NULL, refused_by = NULL, on_trial = false,
-        holds_children = children.holds, cut_short = cut_short OR entry.error->>'kind' = 'terminated' AND started_at IS NOT NULL
+        offered_as = NULL, holds_children = children.holds, cut_short = cut_short OR entry.error->>'kind' = 'terminated' AND started_at IS NOT NULL
     WHERE id = run.id;
     PERFORM durable.note_key_changes(ARRAY[run.id]), durable.commit_as_one();
     RETURN durable.describe_redone(run.id, history, array_remove(redone, supplied_key), NULL) || children.listed;

@@ -18,13 +18,13 @@ SELECT r.id, CASE
          ) IS NOT TRUE THEN NULL
 
     WHEN finished_at IS NOT NULL THEN CASE
-        WHEN num_nonnulls(worker, due_at, stall, offered_as) > 0 THEN NULL
+        WHEN num_nonnulls(worker, due_at, stall, addressee) > 0 THEN NULL
         WHEN status = 'completed' AND o.output IS NOT NULL AND o.error IS NULL THEN 'completed'
         WHEN status IN ('failed', 'cancelled') AND o.output IS NULL AND o.error IS NOT NULL THEN status
     END
 
     WHEN worker IS NOT NULL THEN CASE
-        WHEN started_at IS NULL OR num_nonnulls(due_at, stall, offered_as) > 0 THEN NULL
+        WHEN started_at IS NULL OR num_nonnulls(due_at, stall, addressee) > 0 THEN NULL
         WHEN status = 'running' THEN 'running'
         WHEN status = 'waiting' THEN 'waiting in memory'
     END
@@ -35,12 +35,12 @@ SELECT r.id, CASE
     WHEN stall IS NOT NULL THEN CASE
         WHEN started_at IS NULL THEN NULL
         WHEN status = 'queued' AND num_nulls(due_at, refused_by, offered_as) = 0 THEN 'handed off'
-        WHEN status <> 'stalled' OR num_nonnulls(due_at, offered_as) > 0 THEN NULL
+        WHEN status <> 'stalled' OR num_nonnulls(due_at, addressee) > 0 THEN NULL
         WHEN refused_by IS NULL THEN 'stalled'
         ELSE 'mismatched'
     END
 
-    WHEN num_nonnulls(refused_by, offered_as) > 0 THEN NULL
+    WHEN num_nonnulls(refused_by, addressee) > 0 THEN NULL
     WHEN status = 'queued' AND due_at IS NOT NULL THEN 'queued'
     WHEN status = 'queued' AND tie IN ('attached', 'shielded') THEN 'behind its parent'
     -- Something must be there to release it.
@@ -50,7 +50,8 @@ SELECT r.id, CASE
     WHEN status = 'waiting' AND started_at IS NULL THEN 'delayed'
     WHEN status = 'waiting' THEN 'suspended'
 END AS state
-FROM durable.runs r
+-- A run may be paused in any state.
+FROM (SELECT *, nullif(offered_as, '@paused') AS addressee FROM durable.runs) r
 LEFT JOIN durable.inputs i ON i.workflow_id = r.id AND i.run_id = r.run_id
 LEFT JOIN durable.results o ON o.workflow_id = r.id AND o.run_id = r.run_id
 LEFT JOIN durable.held_back h ON h.id = r.id;

@@ -1,8 +1,12 @@
 -- Telling an application's hooks of the runs that stall. Often no pass is there to do so, as when a run's workers keep dying. So whatever
 -- stalls a run leaves a notice, which a worker with hooks for that workflow takes. A run has at most one.
 
+-- The caller has locked the run. This also notes when it stalled, in a column that only a claim has any other use for.
 CREATE OR REPLACE FUNCTION durable.note_stall(of_id text, workflow text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    moment constant timestamptz := durable.now();
 BEGIN
+    UPDATE durable.runs SET was_due_at = moment WHERE id = of_id;
     -- The update locks an earlier notice, which would otherwise be taken, and thrown away, before this stall can be seen.
     INSERT INTO durable.stall_notices (workflow_id, name) VALUES (of_id, workflow) ON CONFLICT (workflow_id) DO UPDATE SET name = workflow;
 END $$;

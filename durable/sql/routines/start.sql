@@ -1,6 +1,6 @@
 -- Starting runs. The functions that may be called in an application's transaction take no lock that a worker waits for.
 
--- Inserts a batch of runs. A run is inserted already claimed if it names a worker and no limit applies to it. Returns,
+-- Inserts a batch of runs. A run is inserted already claimed if it names a worker and no limit or pause applies. Returns,
 -- for each run in order, its token, 0 if it was queued, or null if its id is taken.
 CREATE OR REPLACE FUNCTION durable.insert_runs(
     ids text[], run_ids uuid[], names text[], queues text[], limit_keys text[], priorities smallint[],
@@ -26,6 +26,7 @@ BEGIN
         FROM (
             SELECT id, run_id, name, queue, limit_key, priority, trace, CASE WHEN worker IS NOT NULL AND limit_key IS NULL
                 AND queue <> ALL (ARRAY(SELECT name FROM durable.queue_rules WHERE name = ANY (queues) AND governs_all))
+                AND name <> ALL (ARRAY(SELECT p.name FROM durable.paused_workflows p ORDER BY 1))
                 THEN worker END AS worker
             FROM (
                 SELECT unnest(ids), unnest(run_ids), unnest(names), unnest(queues), unnest(limit_keys), unnest(priorities),

@@ -40,7 +40,7 @@ BEGIN
         worker = NULL, token = NULL, refused_by = NULL, cut_short = true, on_trial = false
     WHERE id = ANY (ids);
     PERFORM durable.note_stall(id, name) FROM durable.runs WHERE id = ANY (ids) AND due_at + '0' IS NULL;
-    PERFORM durable.note_key_changes(ids);
+    PERFORM durable.note_key_changes(ids), durable.forget_attempts(departed);
     requeued := cardinality(ids);
     some_locked := EXISTS (SELECT 1 FROM durable.runs WHERE worker = ANY (departed));
 END $$;

@@ -6,6 +6,7 @@ use uuid::Uuid;
 use super::{Action, Admin, Filter, Operator};
 use crate::engine::complete_termination;
 use crate::model::id;
+use crate::store::admin::Acted;
 use crate::store::refuses_value;
 use crate::worker::Wakeup;
 use crate::{Error, Status, WorkflowId};
@@ -35,6 +36,8 @@ pub struct Outcome {
     pub compensations: Vec<Redone>,
     /// The steps that a fork keeps and does not repeat, although a compensation that has run may have undone them.
     pub maybe_undone: Vec<Redone>,
+    /// Whether it had been done already under the same [`dedupe_key`](Operator::dedupe_key). The lists are then empty.
+    pub is_repeat: bool,
 }
 
 /// A step that runs again. It may also be a wait, or the start of a child.
@@ -67,6 +70,7 @@ impl Outcome {
             steps: Vec::new(),
             compensations: Vec::new(),
             maybe_undone: Vec::new(),
+            is_repeat: false,
         }
     }
 }
@@ -80,7 +84,7 @@ impl Admin {
     /// safe, and [`Error::InvalidArgument`] for a bad name or bad JSON. In each case nothing has changed.
     pub async fn act(&self, id: impl Into<WorkflowId>, action: &Action, by: &Operator) -> Result<Outcome, Error> {
         let id = &*id.into().0;
-        self.act_as(Uuid::now_v7(), id, action, by, false).await
+        self.act_as(action.id_for(id, by), id, action, by, false).await
     }
 
     /// Gives what [`act`](Self::act) would, with the steps that would run again, and changes nothing.
@@ -90,7 +94,7 @@ impl Admin {
     /// As for `act`.
     pub async fn dry_run(&self, id: impl Into<WorkflowId>, action: &Action, by: &Operator) -> Result<Outcome, Error> {
         let id = &*id.into().0;
-        self.act_as(Uuid::now_v7(), id, action, by, true).await
+        self.act_as(action.id_for(id, by), id, action, by, true).await
     }
 
     pub(super) async fn act_as(
@@ -124,10 +128,16 @@ impl Admin {
         is_dry_run: bool,
     ) -> Result<Option<Outcome>, Error> {
         let store = self.store()?;
+        if let Some(refusal) = self.refuse_mistyped(id, action).await? {
+            return Ok(Some(Outcome::refused(id, refusal)));
+        }
         let acted = store.retry_briefly(|| store.apply_action(id, action_id, filter, action, by, is_dry_run)).await;
         let acted = acted.map_err(|error| map_jsonb_error(action.json_name(), error))?;
-        let Some((mut refusal, fork_id, listed)) = acted else { return Ok(None) };
-        let listed: Vec<Listed> = serde_json::from_str(&listed)
+        let Some(Acted { mut refusal, fork_id, redone, is_repeat }) = acted else { return Ok(None) };
+        if let Some(refusal) = &mut refusal {
+            *refusal += &self.offer_keys(id, action).await?;
+        }
+        let listed: Vec<Listed> = serde_json::from_str(&redone)
             .map_err(|error| Error::Decode { id: id.to_owned(), reason: error.to_string() })?;
         let [steps, compensations, maybe_undone] = ["steps", "compensations", "maybe_undone"]
             .map(|name| listed.iter().filter(|it| it.list == name).map(|it| it.step.clone()).collect());
@@ -140,6 +150,7 @@ impl Admin {
                 refusal = ended.map(|status| format!("it finished as {status} before the request reached it"));
             }
         }
-        Ok(Some(Outcome { id: id.to_owned(), refusal, fork_id, steps, compensations, maybe_undone }))
+        let is_repeat = is_repeat && by.dedupe_key.is_some();
+        Ok(Some(Outcome { id: id.to_owned(), refusal, fork_id, steps, compensations, maybe_undone, is_repeat }))
     }
 }

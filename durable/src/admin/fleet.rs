@@ -1,11 +1,11 @@
-//! Workers, queues, schedules, and the work over time.
+//! Workers and their steps, queues, schedules, and the work over time.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{Admin, QueueInfo, ScheduleInfo, Timestamp, WorkerInfo};
+use super::{Admin, FleetAction, QueueInfo, RateLimitInfo, RunningStep, ScheduleInfo, Timestamp, WorkerInfo};
 use crate::{Error, Status};
 
 /// What happened in one interval of time.
@@ -41,6 +41,16 @@ impl Admin {
         Ok(workers)
     }
 
+    /// The attempts at steps that have been running for over a second, the oldest first, and at most 1,000. Workers report them once a
+    /// second. [`Action::interrupt`](super::Action::interrupt) cuts one short.
+    ///
+    /// # Errors
+    ///
+    /// If the database fails.
+    pub async fn running(&self) -> Result<Vec<RunningStep>, Error> {
+        Ok(self.store()?.running_steps(None, 1000).await?)
+    }
+
     /// The queues, by name. [`Engine::queue`](crate::Engine::queue) pauses one.
     ///
     /// # Errors
@@ -60,7 +70,17 @@ impl Admin {
                 _ => &mut queue.waiting,
             } += count.runs;
         }
-        Ok(queues.into_values().collect())
+        let mut actions = self.last_actions("queue", queues.keys()).await?;
+        Ok(queues.into_values().map(|queue| QueueInfo { last_action: actions.remove(&queue.name), ..queue }).collect())
+    }
+
+    /// The rate limits for steps, by name.
+    ///
+    /// # Errors
+    ///
+    /// If the database fails.
+    pub async fn rate_limits(&self) -> Result<Vec<RateLimitInfo>, Error> {
+        Ok(self.store()?.list_rate_limits().await?)
     }
 
     /// The schedules, by name. [`Engine::schedule`](crate::Engine::schedule) operates one.
@@ -69,7 +89,31 @@ impl Admin {
     ///
     /// If the database fails.
     pub async fn schedules(&self) -> Result<Vec<ScheduleInfo>, Error> {
-        Ok(self.store()?.list_schedules().await?)
+        let schedules = self.store()?.list_schedules().await?;
+        let mut actions = self.last_actions("schedule", schedules.iter().map(|it| &it.name)).await?;
+        Ok(schedules.into_iter().map(|it| ScheduleInfo { last_action: actions.remove(&it.name), ..it }).collect())
+    }
+
+    /// The last 200 things that were done to queues, schedules and workflows, or to many runs at once. The latest comes first.
+    ///
+    /// # Errors
+    ///
+    /// If the database fails.
+    pub async fn fleet_actions(&self) -> Result<Vec<FleetAction>, Error> {
+        Ok(self.store()?.list_fleet_actions(200).await?)
+    }
+
+    /// The latest action on each of these queues, schedules or workflows, by name.
+    pub(super) fn last_actions<'a>(
+        &'a self,
+        kind: &'a str,
+        names: impl IntoIterator<Item = &'a String>,
+    ) -> impl Future<Output = Result<BTreeMap<String, FleetAction>, Error>> + Send + 'a {
+        let names: Vec<&str> = names.into_iter().map(String::as_str).collect();
+        async move {
+            let actions = self.store()?.last_fleet_actions(kind, &names).await?;
+            Ok(actions.into_iter().map(|action| (action.name.clone(), action)).collect())
+        }
     }
 
     /// The last `count` intervals of this length, the oldest first. The last is still under way. The figures are worked
@@ -83,7 +127,7 @@ impl Admin {
             return Err(Error::invalid("intervals", "must be 1 to 1000, of a second to a year each"));
         }
         let (store, length) = (self.store()?, crate::model::micros(length));
-        let since = (store.retry_briefly(|| store.now()).await? / length + 1 - count as i64) * length;
+        let since = (store.read_time().await? / length + 1 - count as i64) * length;
         let from = |number: i64| Timestamp::from_microsecond(since + number * length).unwrap_or_default();
         let mut intervals: Vec<_> =
             (0..count as i64).map(|it| Interval { from: from(it), ..Interval::default() }).collect();

@@ -1,5 +1,8 @@
 //! Listing and counting runs.
 
+use std::collections::BTreeMap;
+use std::pin::pin;
+
 use futures_util::{Stream, TryStreamExt, stream};
 use serde::Serialize;
 
@@ -13,15 +16,20 @@ const LARGEST_PAGE: usize = 1000;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Page {
-    /// The newest first or, with an [`id_prefix`](Filter::id_prefix), by id.
+    /// The newest first, unless the filter has an [`id_prefix`](Filter::id_prefix) or is for runs that have [`stopped`](Filter::stopped).
     pub runs: Vec<Run>,
     /// `None` on the last page.
     pub next: Option<Cursor>,
 }
 
+pub(super) fn cursor_after(run: &Run, filter: &Filter) -> Cursor {
+    let at = run.stopped_at.filter(|_| filter.stopped.is_some()).unwrap_or(run.created_at);
+    Cursor { at: at.as_microsecond(), id: run.id.clone() }
+}
+
 impl Admin {
     /// Up to `limit` runs, from the start or from a page's [`next`](Page::next). It reads no payload, and its cost
-    /// does not grow with the number of runs. If a tag is combined with another condition, the cost grows with the number of runs
+    /// does not grow with the number of runs. If a tag or the time of stopping is combined with another condition, the cost grows with the number of runs
     /// that the narrower of them admits and the page passes over.
     ///
     /// # Errors
@@ -32,11 +40,15 @@ impl Admin {
         if !(1..=LARGEST_PAGE).contains(&limit) {
             return Err(Error::invalid("limit", format!("is {limit}, and must be from 1 to {LARGEST_PAGE}")));
         }
-        let mut runs = self.store()?.list_runs(filter, limit + 1, after).await?;
+        let store = self.store()?;
+        let mut runs = match &filter.problem {
+            Some(key) => self.runs_with_problem(key, filter, limit + 1, after).await?,
+            None => store.list_runs(filter, limit + 1, after).await?,
+        };
         let has_more = runs.len() > limit;
         runs.truncate(limit);
-        let last = runs.last().filter(|_| has_more);
-        let next = last.map(|run| Cursor { created_at: run.created_at.as_microsecond(), id: run.id.clone() });
+        store.add_tags(&mut runs).await?;
+        let next = runs.last().filter(|_| has_more).map(|run| cursor_after(run, filter));
         Ok(Page { runs, next })
     }
 
@@ -45,7 +57,7 @@ impl Admin {
         // The state is `None` after the last page, and otherwise holds the next page's cursor, if it has one.
         let pages = stream::try_unfold(Some(None), move |place: Option<Option<Cursor>>| async move {
             let Some(after) = place else { return Ok::<_, Error>(None) };
-            let Page { runs, next } = self.list(filter, 200, after.as_ref()).await?;
+            let Page { runs, next } = self.list(filter, 500, after.as_ref()).await?;
             Ok(Some((stream::iter(runs.into_iter().map(Ok)), next.map(Some))))
         });
         pages.try_flatten()
@@ -78,7 +90,15 @@ impl Admin {
     /// As for [`count`](Self::count).
     pub async fn counts(&self, filter: &Filter) -> Result<Vec<Count>, Error> {
         filter.check()?;
-        Ok(self.store()?.count_runs(filter).await?)
+        if filter.problem.is_none() {
+            return Ok(self.store()?.count_runs(filter).await?);
+        }
+        let (mut counts, mut runs) = (BTreeMap::new(), pin!(self.every(filter)));
+        while let Some(Run { workflow, queue, status, .. }) = runs.try_next().await? {
+            let kind = (workflow.clone(), queue.clone(), status.to_string());
+            counts.entry(kind).or_insert(Count { status, workflow, queue, runs: 0 }).runs += 1;
+        }
+        Ok(counts.into_values().collect())
     }
 
     pub(crate) async fn count_unfinished(&self) -> Result<Vec<Count>, Error> {

@@ -29,35 +29,43 @@ mod action;
 mod bulk;
 mod checkup;
 mod fleet;
+mod gauges;
 mod listing;
+mod mistyped;
 mod obstacles;
+mod problems;
 mod start;
 mod steps;
 mod story;
 mod talk;
+mod workflows;
 
 pub use action::{Outcome, Redone};
 pub use bulk::{Bulk, Tally};
 pub use checkup::{Check, Verdict};
 pub use fleet::Interval;
+pub use gauges::Gauge;
 pub use jiff::Timestamp;
 pub use listing::Page;
 pub use obstacles::{Obstacle, ObstacleKind};
+pub use problems::{Problem, Problems};
 pub use start::{StartByName, Started};
 pub use steps::{StepKind, StepRecord, StepState};
 pub use story::{StepPage, Story};
+pub use workflows::WorkflowInfo;
 
 use crate::Engine;
 pub use crate::model::admin::{
-    Action, ActionRecord, Count, Cursor, FailedAttempt, FailureInfo, Filter, Message, Operator, Payload, Polling,
-    QueueInfo, Run, ScheduleInfo, WorkerInfo,
+    Action, ActionRecord, BulkState, Count, Cursor, FailedAttempt, FailureInfo, Filter, FleetAction, Message, Operator,
+    PastRun, Payload, Polling, Published, QueueInfo, RateLimitInfo, Run, RunningStep, ScheduleInfo, StepFilter,
+    WorkerInfo,
 };
 use crate::store::Store;
 
 /// An operator's view of all the runs in an engine's schema, from [`Engine::admin`]. Clones are cheap.
 ///
 /// Its statements take up to two connections of their own, so a slow count cannot hold up a worker. Every call
-/// fails with [`Error::Database`](crate::Error::Database) if the database does.
+/// fails with [`Error::Database`](crate::Error::Database) if the database does, and within about ten seconds if it goes silent.
 #[derive(Clone, Debug)]
 pub struct Admin {
     engine: Engine,

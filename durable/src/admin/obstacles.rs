@@ -4,9 +4,10 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::story::children_of;
 use super::{Admin, Run, StepKind, StepRecord, StepState, Story, Timestamp};
-use crate::model::{CALLBACK, CANCEL, CHILD, CHILDREN, REQUEST};
-use crate::store::admin::{Awaited, Blockers, FaultRow, RunRow};
+use crate::model::{CALLBACK, CHILD, CHILDREN, REQUEST};
+use crate::store::admin::{Awaited, Blockers, Clues, FaultRow, RunRow};
 use crate::{Error, Status};
 
 /// One reason why a run is not running. It displays as its explanation.
@@ -17,6 +18,8 @@ pub struct Obstacle {
     pub kind: ObstacleKind,
     /// What it is about, as the kind says.
     pub subject: Option<String>,
+    /// For a wait, its key.
+    pub key: Option<String>,
     /// When it ends by itself, if that is known.
     pub until: Option<Timestamp>,
     /// The same for a person, with the remedy if it needs one. Its wording may change.
@@ -68,6 +71,10 @@ pub enum ObstacleKind {
     Callback,
     /// The step with this key polls, and waits for its next look.
     Polling,
+    /// It has been paused.
+    Paused,
+    /// The workflow with this name is paused.
+    WorkflowPaused,
 }
 
 impl fmt::Display for Obstacle {
@@ -78,7 +85,7 @@ impl fmt::Display for Obstacle {
 
 impl Obstacle {
     fn new(kind: ObstacleKind, subject: Option<&str>, explanation: String) -> Self {
-        Self { kind, subject: subject.map(str::to_owned), until: None, explanation }
+        Self { kind, subject: subject.map(str::to_owned), key: None, until: None, explanation }
     }
 
     /// Sets `until`, and finishes the explanation's sentence with `lead` and that time, if there is one.
@@ -89,17 +96,28 @@ impl Obstacle {
 }
 
 impl Admin {
-    pub(super) async fn obstacles(&self, story: &Story, row: &RunRow) -> Result<Vec<Obstacle>, Error> {
+    /// `failed_at` is the key of the step that the run has failed at. The story has only the latest of the run's records, so what may lie
+    /// further back is in `clues`.
+    pub(super) async fn obstacles(
+        &self,
+        story: &Story,
+        row: &RunRow,
+        failed_at: Option<&str>,
+        clues: &Clues,
+    ) -> Result<Vec<Obstacle>, Error> {
         let run = &story.run;
         let faults = self.store()?.faults_of(run).await?.into_iter().map(fault);
         if run.finished_at.is_some() {
-            return Ok(failure(story).into_iter().chain(faults).collect());
+            return Ok(self.failure(story, failed_at, clues).await?.into_iter().chain(faults).collect());
         }
         let blockers = self.store()?.blockers_of(row).await?;
-        let mut obstacles = Vec::from_iter(stall(story, row).into_iter().chain(faults));
+        let mut obstacles = self.pauses(story, &blockers).await?;
+        let is_paused = !obstacles.is_empty();
+        obstacles.extend(stall(story, row, clues).into_iter().chain(faults));
         if run.status == Status::Waiting {
-            for awaited in row.awaits.iter().flatten() {
-                obstacles.extend(self.wait(story, awaited).await?);
+            for awaited in row.awaits.iter().flatten().filter(|it| !clues.ended_waits.contains(&it.key)) {
+                let wait = self.wait(awaited, clues).await?;
+                obstacles.extend(wait.map(|wait| Obstacle { key: Some(awaited.key.clone()), ..wait }));
             }
         }
         obstacles.extend(story.steps.iter().filter_map(|step| backoff(step, story.read_at)));
@@ -115,22 +133,72 @@ impl Admin {
             obstacles.extend(limits(run, &row.stage, &blockers));
         }
         if blockers.paused && run.status != Status::Running {
-            let explanation = format!("The queue {:?} is paused. Unpause it.", run.queue);
+            let explanation = format!(
+                "The queue {:?} is paused{}. Unpause it.",
+                run.queue,
+                self.who_paused("queue", &run.queue).await?
+            );
             obstacles.push(Obstacle::new(ObstacleKind::QueuePaused, Some(&run.queue), explanation));
         }
         obstacles.extend(workers(run, &blockers));
-        if is_due && obstacles.len() == before {
+        if is_due && !is_paused && obstacles.len() == before {
             let explanation = "It is due, and waits for a worker with a free slot.".to_owned();
             obstacles.push(Obstacle::new(ObstacleKind::InLine, None, explanation));
         }
         Ok(obstacles)
     }
 
-    async fn wait(&self, story: &Story, awaited: &Awaited) -> Result<Option<Obstacle>, Error> {
-        let Awaited { key, message, deadline } = awaited;
-        if story.steps.iter().any(|step| step.key == *key) {
-            return Ok(None);
+    async fn pauses(&self, Story { run, actions, .. }: &Story, blockers: &Blockers) -> Result<Vec<Obstacle>, Error> {
+        let mut obstacles = Vec::new();
+        let remedy = if run.worker.is_some() { "It stops when the steps under way have ended." } else { "Unpause it." };
+        if run.paused {
+            let pause = actions.iter().rev().find(|it| it.action == "pause");
+            let by = pause.map(|it| attribution(&it.operator, it.reason.as_deref())).unwrap_or_default();
+            obstacles.push(Obstacle::new(ObstacleKind::Paused, None, format!("It is paused{by}. {remedy}")));
         }
+        if blockers.is_workflow_paused {
+            let by = self.who_paused("workflow", &run.workflow).await?;
+            let explanation = format!("The workflow {:?} is paused{by}. {remedy}", run.workflow);
+            obstacles.push(Obstacle::new(ObstacleKind::WorkflowPaused, Some(&run.workflow), explanation));
+        }
+        Ok(obstacles)
+    }
+
+    async fn who_paused(&self, kind: &str, name: &str) -> Result<String, Error> {
+        let pause = self.store()?.last_fleet_actions(kind, &[name]).await?.pop().filter(|it| it.action == "pause");
+        Ok(pause.map(|it| attribution(&it.operator, it.reason.as_deref())).unwrap_or_default())
+    }
+
+    async fn failure(&self, story: &Story, key: Option<&str>, clues: &Clues) -> Result<Option<Obstacle>, Error> {
+        let error = story.error.as_ref().filter(|_| story.run.status == Status::Failed || is_failed_undo(story));
+        let Some(error) = error else { return Ok(None) };
+        let cancelled = children_of(&story.run).status(Status::Cancelled);
+        let remedy = match &clues.fork {
+            Some(fork) => &format!("It has been forked as {fork:?}."),
+            None if is_failed_undo(story) => {
+                "Remove the cause, then retry the run, which runs only the compensations that failed."
+            }
+            None if clues.is_compensated => {
+                "Its compensations have run, so it cannot be retried: fork it from the first step that they undid."
+            }
+            None if key.is_none()
+                || clues.has_gone_on
+                || !self.store()?.list_runs(&cancelled, 1, None).await?.is_empty() =>
+            {
+                "Remove the cause, then retry the run. If that cannot help, the refusal says what can."
+            }
+            None => "Remove the cause, then retry the run.",
+        };
+        let what = key.map_or_else(|| "The workflow".to_owned(), |key| format!("The step {key:?}"));
+        let explanation = format!("{what} failed: {}. {remedy}", error.to_string().trim_end_matches('.'));
+        Ok(Some(Obstacle::new(ObstacleKind::Failed, key, explanation)))
+    }
+
+    async fn wait(
+        &self,
+        Awaited { key, message, deadline }: &Awaited,
+        clues: &Clues,
+    ) -> Result<Option<Obstacle>, Error> {
         let until = deadline.and_then(|deadline| Timestamp::from_microsecond(deadline).ok());
         let (kind, _, name) = StepRecord::parse_key(key);
         Ok(match (kind, message.as_deref()) {
@@ -154,7 +222,7 @@ impl Admin {
                     _ => (ObstacleKind::Signal, "signal", message),
                 };
                 let mut explanation = format!("It waits for the {what} {subject:?}");
-                if story.messages.iter().any(|sent| sent.name == message && sent.rejection.is_some()) {
+                if clues.rejected.iter().any(|name| name == message) {
                     explanation += " (one came whose payload does not decode)";
                 }
                 Some(Obstacle::new(kind, Some(subject), explanation).until(", at most until", until))
@@ -164,34 +232,8 @@ impl Admin {
     }
 }
 
-fn failure(story: &Story) -> Option<Obstacle> {
-    let error = story.error.as_ref().filter(|_| story.run.status == Status::Failed || is_failed_undo(story))?;
-    let is_cause = |step: &&StepRecord| step.error.as_ref().is_some_and(|own| own.message == error.message);
-    let key =
-        story.steps.iter().rev().filter(|step| !is_compensation(step)).find(is_cause).map(|step| step.key.as_str());
-    let what = key.map_or_else(|| "The workflow".to_owned(), |key| format!("The step {key:?}"));
-    let is_effect = |step: &&StepRecord| matches!(step.kind, StepKind::Step | StepKind::StartChild | StepKind::Send);
-    let later = story.steps.iter().rev().take_while(|step| key.is_some_and(|key| key != step.key)).find(is_effect);
-    let remedy = match story.actions.iter().rev().find(|it| it.action == "fork").and_then(|it| it.related_id.as_ref()) {
-        Some(fork) => format!("It has been forked as {fork:?}."),
-        None if is_failed_undo(story) => {
-            "Remove the cause, then retry the run, which runs only the compensations that failed.".to_owned()
-        }
-        None if story.steps.iter().any(is_compensation) => {
-            "Its compensations have run, so it cannot be retried: fork it from the first step that they undid."
-                .to_owned()
-        }
-        None if key.is_none() || later.is_some() || story.children.iter().any(|it| it.status == Status::Cancelled) => {
-            "Remove the cause, then retry the run. If that cannot help, the refusal says what can.".to_owned()
-        }
-        None => "Remove the cause, then retry the run.".to_owned(),
-    };
-    let explanation = format!("{what} failed: {}. {remedy}", error.to_string().trim_end_matches('.'));
-    Some(Obstacle::new(ObstacleKind::Failed, key, explanation))
-}
-
-fn is_compensation(step: &StepRecord) -> bool {
-    step.key.contains("@undo:")
+fn attribution(operator: &str, reason: Option<&str>) -> String {
+    format!(", by {operator}{}", reason.map(|reason| format!(" ({reason})")).unwrap_or_default())
 }
 
 /// Whether a compensation of a run that has ended has failed.
@@ -199,10 +241,10 @@ fn is_failed_undo(story: &Story) -> bool {
     story.error.iter().flat_map(|error| &error.causes).any(|cause| cause.starts_with("the compensation "))
 }
 
-fn stall(story: &Story, row: &RunRow) -> Option<Obstacle> {
+fn stall(story: &Story, row: &RunRow, clues: &Clues) -> Option<Obstacle> {
     let reason = row.stall.as_deref().filter(|_| story.run.status == Status::Stalled)?;
     let mut explanation = format!("It is stalled: {reason}.");
-    if story.messages.iter().any(|sent| sent.name == CANCEL && !sent.received && sent.sent_at <= story.read_at) {
+    if clues.has_unread_cancellation {
         explanation += " Its cancellation waits for that too. To end it without running its code, terminate it.";
     }
     Some(Obstacle::new(ObstacleKind::Stalled, None, explanation))

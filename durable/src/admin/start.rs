@@ -54,7 +54,7 @@ impl Admin {
 }
 
 impl StartByName {
-    /// The run's id. The default is a new UUID.
+    /// The run's id. The default is a UUID, which is the same for a repeat under a [`dedupe_key`](Operator::dedupe_key).
     pub fn id(mut self, id: impl Into<WorkflowId>) -> Self {
         self.id = Some(id.into());
         self
@@ -78,7 +78,7 @@ impl StartByName {
     async fn run(self) -> Result<Started, Error> {
         let Self { admin, workflow, input, by, id, placement, tags, delay, deadline } = self;
         let (store, run_id) = (admin.store()?, Uuid::now_v7());
-        let id = id.map_or_else(|| run_id.to_string(), |WorkflowId(id)| id);
+        let id = id.map_or_else(|| by.action_id(&["start", &workflow, &input]).to_string(), |WorkflowId(id)| id);
         id::check("workflow id", &id).and(id::check_name("workflow name", &workflow))?;
         placement.check().and(tags.check()).and(by.check()).and(Error::if_zero("deadline", deadline))?;
         check_json("input", &input, admin.engine.size_limit())?;

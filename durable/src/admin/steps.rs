@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{FailedAttempt, FailureInfo, Polling, Timestamp};
+use super::{FailedAttempt, FailureInfo, Polling, RunningStep, Timestamp};
 use crate::model::Timing;
 use crate::replay::split;
 use crate::store::admin::StepRow;
@@ -26,7 +26,7 @@ pub struct StepRecord {
     pub state: StepState,
     /// Its failure, or why its result could not be stored.
     pub error: Option<FailureInfo>,
-    /// The number of the attempt that gave the outcome.
+    /// The number of the attempt that gave the outcome, or that is running.
     pub attempt: Option<u32>,
     /// The build that recorded it.
     pub build: Option<String>,
@@ -42,6 +42,8 @@ pub struct StepRecord {
     pub polling: Option<Polling>,
     /// When it last sent a heartbeat.
     pub last_heartbeat_at: Option<Timestamp>,
+    /// `ran` or `skipped`, if an edit added it to the run's past.
+    pub late: Option<&'static str>,
 }
 
 /// What is known of a step beside its checkpoint.
@@ -50,6 +52,7 @@ pub(super) struct Attempts {
     pub failed: Vec<FailedAttempt>,
     pub polling: Option<Polling>,
     pub last_heartbeat_at: Option<Timestamp>,
+    pub running: Option<RunningStep>,
 }
 
 /// What a [`StepRecord`] records.
@@ -94,7 +97,7 @@ pub enum StepState {
     Retrying,
     /// It has no outcome, and its last look has found nothing.
     Polling,
-    /// It has no outcome, and the last that was heard of it is a heartbeat.
+    /// It has no outcome, and its worker has reported it as running, or the last that was heard of it is a heartbeat.
     Running,
 }
 
@@ -117,12 +120,16 @@ impl StepRecord {
     }
 
     pub(super) fn new(row: StepRow, attempts: Attempts) -> Self {
-        let Attempts { failed: failed_attempts, polling, last_heartbeat_at } = attempts;
+        let Attempts { failed: failed_attempts, polling, last_heartbeat_at, running } = attempts;
         let StepRow { key, number, error, refusal, attempt, build, started_at, recorded_at, child_id, .. } = row;
         let looked_at = polling.as_ref().map(|it| it.last_look_at);
         let failed_at = failed_attempts.last().map(|it| it.failed_at);
+        // A worker's report can be a second out of date.
+        let running = running.filter(|it| recorded_at.is_none() && Some(it.started_at) > looked_at.max(failed_at));
+        let (attempt, started_at) =
+            running.as_ref().map_or((attempt, started_at), |it| (Some(it.attempt), Some(it.started_at)));
         let state = match (&error, &refusal, &build, recorded_at) {
-            (.., None) if last_heartbeat_at > looked_at.max(failed_at) => StepState::Running,
+            (.., None) if running.is_some() || last_heartbeat_at > looked_at.max(failed_at) => StepState::Running,
             (.., None) if looked_at > failed_at => StepState::Polling,
             (.., None) => StepState::Retrying,
             (Some(_), ..) => StepState::Failed,
@@ -131,6 +138,11 @@ impl StepRecord {
             _ => StepState::Completed,
         };
         let refusal = refusal.map(|message| FailureInfo { kind: "refused".to_owned(), message, causes: Vec::new() });
+        let late = build.as_deref().and_then(|build| match Timing::split(build).1 {
+            Timing::Late => Some("ran"),
+            Timing::Skipped => Some("skipped"),
+            _ => None,
+        });
         let build = build.map(|build| Timing::split(&build).0.to_owned());
         let (kind, branch, name) = Self::parse_key(&key);
         let (branch, name, error) = (branch.to_owned(), name.to_owned(), error.or(refusal));
@@ -150,6 +162,7 @@ impl StepRecord {
             failed_attempts,
             polling,
             last_heartbeat_at,
+            late,
         }
     }
 }

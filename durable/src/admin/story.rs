@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::steps::Attempts;
 use super::{
-    ActionRecord, Admin, FailureInfo, Filter, Message, Obstacle, Payload, Run, StepKind, StepRecord, Timestamp,
+    ActionRecord, Admin, FailureInfo, Filter, Message, Obstacle, PastRun, Payload, Published, Run, StepFilter,
+    StepKind, StepRecord, StepState, Timestamp,
 };
 use crate::model::id;
 use crate::store::admin::StepRow;
@@ -30,8 +31,8 @@ pub struct Story {
     pub error: Option<FailureInfo>,
     /// Why it is not running. Empty if it is, or if it has completed or been cancelled.
     pub obstacles: Vec<Obstacle>,
-    /// Its last 500 records in their order, and then the steps that have failed or looked, and have no outcome yet. A step in its
-    /// first attempt is not among them, since nothing is written before a step runs.
+    /// Its last 500 records in their order, and then the steps that have failed, looked or been running for over a second, and have no
+    /// outcome yet. [`Admin::steps`] searches all of them.
     pub steps: Vec<StepRecord>,
     /// If there are earlier records, what to pass to [`Admin::steps_before`].
     pub earlier: Option<u64>,
@@ -41,9 +42,18 @@ pub struct Story {
     pub children: Vec<Run>,
     /// The last 100 things that operators did to it, or to a deleted run with its id.
     pub actions: Vec<ActionRecord>,
+    /// The keys of the steps that it has failed at or has no outcome of, for which a value can be supplied. The likeliest comes first.
+    pub stuck_at: Vec<String>,
+    /// The actions that it would refuse whatever their arguments, by [name](super::Action::name), each with the reason. Only
+    /// [`Admin::dry_run`] can tell whether a failed run can be retried.
+    pub refusals: BTreeMap<String, String>,
+    /// The latest progress on each of up to 20 topics.
+    pub progress: Vec<Published>,
+    /// The last 100 histories that it has kept, the latest first.
+    pub past_runs: Vec<PastRun>,
 }
 
-/// Some earlier records of a long history, from [`Admin::steps_before`].
+/// Some records of a history, from [`Admin::steps`] or [`Admin::steps_before`].
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepPage {
@@ -51,6 +61,10 @@ pub struct StepPage {
     pub steps: Vec<StepRecord>,
     /// As [`Story::earlier`].
     pub earlier: Option<u64>,
+}
+
+pub(super) fn children_of(run: &Run) -> Filter {
+    Filter::new().id_prefix(format!("{}/", run.run_id))
 }
 
 impl Admin {
@@ -65,13 +79,21 @@ impl Admin {
         let store = self.store()?;
         let found = store.find_run(id).await?.ok_or_else(|| Error::NotFound { id: id.to_owned() })?;
         let run = &found.run;
-        let StepPage { steps, earlier } = self.page_of_steps(run, None).await?;
-        let error = store.error_of(run).await?;
+        let StepPage { steps, earlier } = self.page_of_steps(run, &StepFilter::new()).await?;
+        let cause = if run.finished_at.is_some() { store.causes_of(&[id]).await?.pop() } else { None };
+        let (error, failed_at) = cause.map_or((None, None), |cause| (cause.error, cause.key));
+        let clues = store.clues_of(&found, error.is_some(), failed_at.as_deref()).await?;
+        let open = steps.iter().filter(|step| step.recorded_at.is_none() || step.state == StepState::Refused);
+        let stuck_at = match run.finished_at {
+            None => open.map(|step| step.key.clone()).collect(),
+            Some(_) => clues.failed_undo.iter().chain(&failed_at).cloned().collect(),
+        };
         let failures = steps.iter().flat_map(|step| &step.failed_attempts).map(|attempt| attempt.failed_at);
         let records = steps.iter().filter_map(|step| step.recorded_at);
         let looks = steps.iter().filter_map(|step| Some(step.polling.as_ref()?.last_look_at));
         let progressed_at = records.chain(failures).chain(looks).chain(run.started_at).chain(run.finished_at).max();
-        let children = Filter::new().id_prefix(format!("{}/", run.run_id));
+        let mut children = store.list_runs(&children_of(run), MOST_CHILDREN, None).await?;
+        store.add_tags(&mut children).await?;
         let mut story = Story {
             run: run.clone(),
             read_at: found.read_at,
@@ -81,10 +103,14 @@ impl Admin {
             steps,
             earlier,
             messages: store.messages_to(id).await?,
-            children: store.list_runs(&children, MOST_CHILDREN, None).await?,
+            children,
             actions: store.actions_on(id).await?,
+            stuck_at,
+            refusals: store.refusals_of(id).await?,
+            progress: store.progress_of(id).await?,
+            past_runs: store.past_runs_of(id).await?,
         };
-        story.obstacles = self.obstacles(&story, &found).await?;
+        story.obstacles = self.obstacles(&story, &found, failed_at.as_deref(), &clues).await?;
         Ok(story)
     }
 
@@ -94,16 +120,40 @@ impl Admin {
     ///
     /// [`Error::NotFound`] if there is no such run.
     pub async fn steps_before(&self, id: impl Into<WorkflowId>, number: u64) -> Result<StepPage, Error> {
-        let id = &*id.into().0;
-        self.page_of_steps(&self.run(id).await?, Some(number)).await
+        self.steps(id, &StepFilter::new().before(number)).await
     }
 
-    async fn page_of_steps(&self, run: &Run, before: Option<u64>) -> Result<StepPage, Error> {
+    /// The last 500 of the run's records that the filter admits, and then the steps without an outcome that it admits.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] if there is no such run.
+    pub async fn steps(&self, id: impl Into<WorkflowId>, filter: &StepFilter) -> Result<StepPage, Error> {
+        let id = &*id.into().0;
+        filter.text.iter().filter(|text| !text.is_empty()).try_for_each(|text| id::check("step key", text))?;
+        let run = self.run(id).await?;
+        match filter.past_run {
+            Some(run_id) => self.page_of_steps(&Run { run_id, worker: None, started_at: None, ..run }, filter).await,
+            None => self.page_of_steps(&run, filter).await,
+        }
+    }
+
+    async fn page_of_steps(&self, run: &Run, filter: &StepFilter) -> Result<StepPage, Error> {
         let store = self.store()?;
         // The steps without a checkpoint are read first. A step that gets its checkpoint between the two reads then
         // appears in both, where the other order would miss it.
-        let open = if before.is_none() { store.open_steps_of(run).await? } else { Vec::new() };
-        let mut rows = store.steps_of(run, before, STEPS_PER_PAGE + 1).await?;
+        let (mut open, mut running) = (Vec::new(), Vec::new());
+        if filter.before.is_none() {
+            open = store.open_steps_of(run, filter).await?;
+        }
+        if filter.before.is_none() && run.worker.is_some() {
+            let text = filter.text.as_deref().unwrap_or_default().to_ascii_lowercase();
+            running = store.running_steps(Some(run), STEPS_PER_PAGE).await?;
+            running.retain(|it| {
+                it.key.to_ascii_lowercase().contains(&text) && (!filter.is_failed || open.contains(&it.key))
+            });
+        }
+        let mut rows = store.steps_of(run, filter, STEPS_PER_PAGE + 1).await?;
         let has_earlier = rows.len() > STEPS_PER_PAGE;
         rows.truncate(STEPS_PER_PAGE);
         rows.reverse();
@@ -119,6 +169,10 @@ impl Admin {
         }
         for row in store.heartbeats_of(run, &keys).await? {
             attempts.entry(row.key).or_default().last_heartbeat_at = Some(row.sent_at);
+        }
+        for step in running {
+            let key = step.key.clone();
+            attempts.entry(key).or_default().running = Some(step);
         }
         // A wait is taken to have begun when the last outcome that the workflow had seen before it was recorded, or
         // with the run if there was none.
@@ -160,7 +214,7 @@ impl Admin {
     /// [`Error::NotFound`] if there is no such run.
     pub async fn payload(&self, id: impl Into<WorkflowId>, which: &Payload) -> Result<Option<String>, Error> {
         let id = &*id.into().0;
-        if let Payload::Step(key) = which {
+        if let Payload::Step(key) | Payload::PastStep(_, key) | Payload::Progress(key) = which {
             id::check("step key", key)?;
         }
         Ok(self.store()?.payload_of(&self.run(id).await?, which).await?)

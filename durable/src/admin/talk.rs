@@ -1,7 +1,5 @@
 //! Sending requests and completing callbacks, without the workflow's types.
 
-use uuid::Uuid;
-
 use super::action::map_jsonb_error;
 use super::{Action, Admin, Operator};
 use crate::engine::check_token;
@@ -24,8 +22,10 @@ impl Admin {
         json: impl Into<String>,
         by: &Operator,
     ) -> Result<String, Error> {
-        let (WorkflowId(id), name, action_id) = (id.into(), name.into(), Uuid::now_v7());
-        self.act_as(action_id, &id, &Action::request(name.clone(), json.into()), by, false).await?;
+        let (WorkflowId(id), name) = (id.into(), name.into());
+        let action = Action::request(name.clone(), json.into());
+        let action_id = action.id_for(&id, by);
+        self.act_as(action_id, &id, &action, by, false).await?;
         let (store, name) = (self.store()?, format!("{name}{REQUEST}"));
         match store.retry_through_outages(&id, || store.request_of(&id, &name, action_id)).await? {
             Some(request) => self.engine.answer_to(&id, request).await,
@@ -51,6 +51,19 @@ impl Admin {
     /// As for a [`Complete`](crate::Complete).
     pub async fn fail(&self, token: &str, message: &str, by: &Operator) -> Result<bool, Error> {
         self.complete_with(token, &Content::Error(Failure::permanent(message).to_json().into()), by).await
+    }
+
+    /// The token of the callback that the run is waiting for under this key.
+    #[cfg(feature = "dashboard")]
+    pub(crate) async fn awaited_token(&self, id: &str, key: &str) -> Result<String, Error> {
+        crate::model::id::check("workflow id", id)?;
+        let store = self.store()?;
+        let row = store.find_run(id).await?.ok_or_else(|| Error::NotFound { id: id.to_owned() })?;
+        let message = row.awaits.into_iter().flatten().find(|it| it.key == key).and_then(|it| it.message);
+        store.token_for(id, &message.unwrap_or_default()).await?.ok_or_else(|| {
+            let reason = "it no longer waits for that callback".to_owned();
+            Error::Refused { action: "complete", id: id.to_owned(), reason }
+        })
     }
 
     async fn complete_with(&self, token: &str, content: &Content, by: &Operator) -> Result<bool, Error> {

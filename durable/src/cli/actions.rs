@@ -1,7 +1,6 @@
 //! `start`, and the actions on runs.
 
 use std::io::IsTerminal;
-use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -11,7 +10,7 @@ use super::preview::{self, Preview};
 use super::problem::{Code, Problem, Result};
 use super::screen::{GOOD, Screen, WARNING, cell, styled};
 use crate::Error;
-use crate::admin::{Action, Admin, Filter, ObstacleKind, Outcome, Started, Tally};
+use crate::admin::{Action, Admin, Bulk, Filter, ObstacleKind, Outcome, Started, Tally};
 
 pub async fn start(database: &Database, screen: Screen, start: Start) -> Result {
     let Start { workflow, input, id, queue, limit_key, tag, priority, delay, deadline, author } = start;
@@ -21,7 +20,8 @@ pub async fn start(database: &Database, screen: Screen, start: Start) -> Result 
     let start = limit_key.into_iter().fold(start, |start, key| start.limit_key(key));
     let start = tag.into_iter().fold(start, |start, (key, value)| start.tag(key, value));
     let start = delay.into_iter().fold(start, |start, delay| start.delay(delay));
-    let started = deadline.into_iter().fold(start, |start, deadline| start.deadline(deadline)).await?;
+    let started = deadline.into_iter().fold(start, |start, deadline| start.deadline(deadline)).await;
+    let started = started.map_err(|error| author.in_doubt(error))?;
     if screen.json {
         return screen.json(&started);
     }
@@ -68,8 +68,14 @@ pub async fn act(database: &Database, screen: Screen, act: Act) -> Result {
             };
             (if even_if_compensated { fork.even_if_compensated() } else { fork }, on)
         }
-        Act::Supply(given) => {
-            given.split("the step's key", None).map(|(key, json, on)| (Action::supply(key, json), on))?
+        Act::Pause(on) => (Action::pause(), on),
+        Act::Unpause(on) => (Action::unpause(), on),
+        Act::Interrupt { step, on } => (step.map_or_else(Action::interrupt, Action::interrupt_step), on),
+        Act::Tag { pair: (key, value), on } => (Action::tag(key, value), on),
+        Act::Untag { key, on } => (Action::untag(key), on),
+        Act::Supply { ahead, given } => {
+            let (key, json, on) = given.split("the step's key", None)?;
+            (Action { is_ahead: ahead, ..Action::supply(key, json) }, on)
         }
         Act::Signal(given) => {
             given.split("the signal's name", Some("null")).map(|(name, json, on)| (Action::signal(name, json), on))?
@@ -77,11 +83,12 @@ pub async fn act(database: &Database, screen: Screen, act: Act) -> Result {
     };
     let filter = selection.check()?;
     let task = Task { admin: database.admin().await?, screen, action, options };
-    match (filter, selection.ids.as_slice()) {
+    let done = match (filter, selection.ids.as_slice()) {
         (Some(filter), _) => task.on_filter(filter).await,
         (None, [id]) => task.on_one(id).await,
         (None, ids) => task.on_each(ids).await,
-    }
+    };
+    if task.options.dry_run { done } else { done.map_err(|problem| task.options.author.in_doubt(problem)) }
 }
 
 struct Task {
@@ -142,27 +149,16 @@ impl Task {
 
     async fn on_each(&self, ids: &[String]) -> Result {
         self.confirm(&format!("{} runs", ids.len()), &self.preview_of(ids).await?)?;
-        let mut tally = Tally::default();
-        for id in ids {
-            let refused = |reason: String| Outcome::refused(id, reason);
-            let outcome = match self.apply(id).await {
-                Err(Error::Refused { reason, .. }) => refused(reason),
-                Err(Error::NotFound { .. }) => refused("there is no such run".to_owned()),
-                outcome => outcome?,
-            };
-            tally.add(&outcome);
-            let _ = self.print_outcome(&outcome);
-            if let Some(rate) = self.options.rate.filter(|_| !self.options.dry_run) {
-                tokio::time::sleep(Duration::from_secs(1) / rate).await;
-            }
-        }
-        self.print_summary(tally)
+        self.carry_out(
+            self.admin.act_on_ids(ids.to_vec(), &self.action, &self.options.author.operator()),
+            ids.len() as u64,
+        )
+        .await
     }
 
-    async fn on_filter(&self, mut filter: Filter) -> Result {
-        // The user confirms a count, so runs that are created after it must be left out.
-        let now = self.admin.engine().store().now().await.map_err(Error::from)?;
-        filter.before = filter.before.into_iter().chain([now]).min();
+    async fn on_filter(&self, filter: Filter) -> Result {
+        // The user confirms a count, so runs that come to match after it must be left out.
+        let filter = filter.as_of(self.admin.engine().store().read_time().await.map_err(Error::from)?);
         let runs = self.admin.count(&filter).await?;
         if runs == 0 {
             return self.print_summary(Tally::default());
@@ -173,9 +169,12 @@ impl Task {
             preview.show(self.screen);
         }
         self.confirm(&format!("{runs} {}", if runs == 1 { "run" } else { "runs" }), &preview)?;
+        self.carry_out(self.admin.act_on(&filter, &self.action, &by), runs).await
+    }
+
+    async fn carry_out(&self, bulk: Bulk<'static>, runs: u64) -> Result {
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left");
         let progress = ProgressBar::new(runs).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        let bulk = self.admin.act_on(&filter, &self.action, &by);
         let bulk =
             self.options.rate.into_iter().fold(bulk.dry_run(self.options.dry_run), |bulk, rate| bulk.per_second(rate));
         // A failure to print, such as a closed pipe, must not stop the action half-way.
@@ -198,11 +197,20 @@ impl Task {
             "supply" => "given the value",
             "fork" => "forked as",
             "signal" => "signalled",
+            "pause" => "paused",
+            "unpause" => "unpaused",
+            "interrupt" => "interrupted",
+            "tag" => "tagged",
+            "untag" => "untagged",
             "cancel" => "asked to cancel",
             "terminate" => "terminated",
             _ => "deleted",
         };
-        let lead = if self.options.dry_run { "would be " } else { "" };
+        let lead = match outcome.is_repeat {
+            true => "had been ",
+            false if self.options.dry_run => "would be ",
+            false => "",
+        };
         let said = match (&outcome.refusal, &outcome.fork_id) {
             (Some(reason), _) => styled(format!("{lead}refused: {reason}"), WARNING),
             (None, Some(fork)) => styled(format!("{lead}{done} {fork}"), GOOD),
@@ -213,10 +221,12 @@ impl Task {
         steps.try_for_each(|step| self.screen.line([cell(format!("  {step}"))]))
     }
 
-    fn print_summary(&self, Tally { done, refused }: Tally) -> Result {
+    fn print_summary(&self, Tally { done, refused, was_stopped }: Tally) -> Result {
         let summary =
             format!("{done} done, {refused} refused{}", if self.options.dry_run { ", in a dry run" } else { "" });
-        if refused > 0 {
+        if was_stopped {
+            return Err(Problem::new(Code::Failed, format!("it was stopped after {summary}")));
+        } else if refused > 0 {
             return Err(Problem::new(Code::Failed, summary));
         }
         self.screen.note(&summary);

@@ -8,6 +8,7 @@ mod actions;
 mod arguments;
 mod fleet;
 mod input;
+mod operate;
 mod preview;
 mod problem;
 mod runs;
@@ -48,6 +49,8 @@ async fn run(Arguments { database, command, .. }: Arguments, screen: Screen) -> 
     match command {
         Command::List(list) => runs::list(&database.admin().await?, screen, list).await,
         Command::Count(filter) => runs::count(&database.admin().await?, screen, &filter.build()).await,
+        Command::Problems(filter) => runs::problems(&database.admin().await?, screen, &filter.build()).await,
+        Command::Running => fleet::running(&database.admin().await?, screen).await,
         Command::Show(show) => show::show(&database.admin().await?, screen, &show).await,
         Command::Payload(payload) => runs::payload(&database.admin().await?, screen, payload).await,
         Command::Watch(watch) => watch::watch(&database.admin().await?, screen, &watch).await,
@@ -56,8 +59,12 @@ async fn run(Arguments { database, command, .. }: Arguments, screen: Screen) -> 
         Command::Act(act) => actions::act(&database, screen, act).await,
         Command::Request(request) => talk::request(&database, screen, request).await,
         Command::Complete(complete) => talk::complete(&database, screen, complete).await,
-        Command::Queues { action } => fleet::queues(&database.admin().await?, screen, action).await,
-        Command::Schedules { action } => fleet::schedules(&database.admin().await?, screen, action).await,
+        Command::Workflows { action } => operate::workflows(&database.admin().await?, screen, action).await,
+        Command::Queues { action } => operate::queues(&database.admin().await?, screen, action).await,
+        Command::Schedules { action } => operate::schedules(&database.admin().await?, screen, action).await,
+        Command::Actions { action } => operate::actions(&database.admin().await?, screen, action).await,
+        Command::RateLimits => fleet::rate_limits(&database.admin().await?, screen).await,
+        Command::Gauges => fleet::gauges(&database.admin().await?, screen).await,
         Command::Workers => fleet::workers(&database.admin().await?, screen).await,
         Command::Doctor => fleet::doctor(&database, screen).await,
         Command::Dashboard(options) => serve::serve(&database, screen, options).await,

@@ -32,6 +32,14 @@ impl Problem {
         Self::new(Code::Usage, message)
     }
 
+    /// Adds this to the message of a database error.
+    pub fn if_database(mut self, more: &str) -> Self {
+        if matches!(self.code, Code::Database) {
+            self.message += more;
+        }
+        self
+    }
+
     pub fn report(self, screen: Screen) -> ExitCode {
         if !matches!(self.code, Code::BrokenPipe) {
             screen.error(&redact(&self.message));

@@ -1,4 +1,4 @@
-//! `list`, `count`, `payload` and `export`.
+//! `list`, `count`, `problems`, `payload` and `export`.
 
 use std::pin::pin;
 
@@ -6,18 +6,20 @@ use futures_util::TryStreamExt;
 
 use super::arguments::{self, List, Selection};
 use super::problem::{Code, Problem, Result};
-use super::screen::{Screen, cell, elapsed, optional, status, time};
+use super::screen::{Screen, cell, elapsed, optional, status, status_of, time};
 use crate::Error;
 use crate::admin::{Admin, Filter, Payload};
 
-pub async fn list(admin: &Admin, screen: Screen, List { limit, after, filter }: List) -> Result {
-    let page = admin.list(&filter.build(), limit.into(), after.as_ref()).await?;
+pub async fn list(admin: &Admin, screen: Screen, List { limit, after, stopped, filter }: List) -> Result {
+    let filter = if stopped { filter.build().stopped() } else { filter.build() };
+    let page = admin.list(&filter, limit.into(), after.as_ref()).await?;
     if screen.json {
         return screen.json(&page);
     }
-    screen.table(["ID", "WORKFLOW", "STATUS", "QUEUE", "CREATED", "TOOK"], &page.runs, |run| {
+    screen.table(["ID", "WORKFLOW", "STATUS", "QUEUE", "CREATED", "STOPPED", "TOOK"], &page.runs, |run| {
+        let (created, stopped) = (cell(time(run.created_at)), optional(run.stopped_at.map(time)));
         let took = optional(run.finished_at.map(|end| elapsed(run.created_at, end)));
-        [cell(&run.id), cell(&run.workflow), status(&run.status), cell(&run.queue), cell(time(run.created_at)), took]
+        [cell(&run.id), cell(&run.workflow), status_of(run), cell(&run.queue), created, stopped, took]
     })?;
     page.next.iter().for_each(|next| screen.note(&format!("For more, add --after {next}")));
     Ok(())
@@ -35,11 +37,41 @@ pub async fn count(admin: &Admin, screen: Screen, filter: &Filter) -> Result {
     screen.line([cell(format!("{total} in all"))])
 }
 
+pub async fn problems(admin: &Admin, screen: Screen, filter: &Filter) -> Result {
+    let found = admin.problems(filter).await?;
+    if screen.json {
+        return screen.json(&found);
+    }
+    screen.table(
+        ["PROBLEM", "RUNS", "WORKFLOW", "STATUS", "STEP", "LAST", "EXAMPLE", "CAUSE"],
+        &found.problems,
+        |it| {
+            let (step, last) = (optional(it.step.as_ref()), cell(time(it.last_at)));
+            [
+                cell(&it.key),
+                cell(it.runs),
+                cell(&it.workflow),
+                status(&it.status),
+                step,
+                last,
+                cell(&it.example),
+                cell(&it.cause),
+            ]
+        },
+    )?;
+    if found.is_partial {
+        screen.note("Only the 10,000 runs that stopped last are counted. Narrow the filter to see others.");
+    }
+    Ok(())
+}
+
 pub async fn payload(admin: &Admin, screen: Screen, wanted: arguments::Payload) -> Result {
-    let arguments::Payload { id, result, step, message } = wanted;
-    let (which, what) = match (step, message) {
-        (Some(key), _) => (Payload::Step(key.clone()), format!("value for the step {key:?}")),
-        (_, Some(number)) => (Payload::Message(number), format!("payload for the message {number}")),
+    let arguments::Payload { id, result, step, message, answer, progress } = wanted;
+    let (which, what) = match (step, message, answer, progress) {
+        (Some(key), ..) => (Payload::Step(key.clone()), format!("value for the step {key:?}")),
+        (_, Some(number), ..) => (Payload::Message(number), format!("payload for the message {number}")),
+        (.., Some(number), _) => (Payload::Answer(number), format!("answer to the request {number}")),
+        (.., Some(topic)) => (Payload::Progress(topic.clone()), format!("progress on the topic {topic:?}")),
         _ if result => (Payload::Result, "result yet".to_owned()),
         _ => (Payload::Input, "input".to_owned()),
     };

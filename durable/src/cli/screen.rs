@@ -9,7 +9,7 @@ use tabwriter::TabWriter;
 
 use super::problem::{Code, Problem, Result};
 use crate::Status;
-use crate::admin::Timestamp;
+use crate::admin::{Run, Timestamp};
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -77,13 +77,22 @@ pub fn status(status: &Status) -> Cell {
     )
 }
 
+/// A run's status, or that it is paused.
+pub fn status_of(run: &Run) -> Cell {
+    if run.paused { styled(format!("{}, paused", run.status), WARNING) } else { status(&run.status) }
+}
+
 pub fn time(time: Timestamp) -> String {
     format!("{time:.0}")
 }
 
 /// Formats the time from one moment to another in at most two units, such as `3m 20s`.
 pub fn elapsed(from: Timestamp, to: Timestamp) -> String {
-    match (to.as_millisecond() - from.as_millisecond()).max(0) {
+    seconds((to.as_millisecond() - from.as_millisecond()) as f64 / 1e3)
+}
+
+pub fn seconds(seconds: f64) -> String {
+    match ((seconds * 1e3).round() as i64).max(0) {
         ms @ ..1000 => format!("{ms}ms"),
         ms @ ..60_000 => format!("{:.1}s", ms as f64 / 1e3),
         ms @ ..3_600_000 => format!("{}m {}s", ms / 60_000, ms / 1000 % 60),

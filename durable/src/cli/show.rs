@@ -4,12 +4,18 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::value::RawValue;
+use uuid::Uuid;
 
 use super::arguments::Show;
 use super::problem::{Code, Problem, Result};
-use super::screen::{BAD, BOLD, Cell, DIM, GOOD, Screen, WARNING, cell, elapsed, optional, status, styled, time};
+use super::screen::{
+    BAD, BOLD, Cell, DIM, GOOD, Screen, WARNING, cell, elapsed, optional, status, status_of, styled, time,
+};
 use crate::Error;
-use crate::admin::{ActionRecord, Admin, FailedAttempt, Payload, StepKind, StepRecord, StepState, Story};
+use crate::admin::{
+    ActionRecord, Admin, FailedAttempt, Payload, StepFilter, StepKind, StepPage, StepRecord, StepState, Story,
+    Timestamp,
+};
 
 #[derive(Default, Serialize)]
 struct Payloads {
@@ -38,14 +44,18 @@ pub async fn story(admin: &Admin, id: &str) -> Result<Story> {
     }
 }
 
-pub async fn show(admin: &Admin, screen: Screen, Show { id, payloads, all }: &Show) -> Result {
+pub async fn show(admin: &Admin, screen: Screen, Show { id, payloads, all, step, failed, past }: &Show) -> Result {
     let mut story = story(admin, id).await?;
+    let filter = StepFilter { text: step.clone(), is_failed: *failed, before: None, past_run: *past };
+    if filter != StepFilter::new() {
+        StepPage { steps: story.steps, earlier: story.earlier } = admin.steps(id, &filter).await?;
+    }
     while let Some(number) = story.earlier.filter(|_| *all) {
-        let page = admin.steps_before(id, number).await?;
+        let page = admin.steps(id, &filter.clone().before(number)).await?;
         story.earlier = page.earlier;
         story.steps.splice(..0, page.steps);
     }
-    let payloads = if *payloads { Some(read_payloads(admin, &story).await?) } else { None };
+    let payloads = if *payloads { Some(read_payloads(admin, &story, *past).await?) } else { None };
     if screen.json {
         return screen.json(&Shown { story: &story, payloads: payloads.as_ref() });
     }
@@ -62,6 +72,7 @@ pub async fn show(admin: &Admin, screen: Screen, Show { id, payloads, all }: &Sh
         steps.extend(looks_row(step));
         steps.extend(step.failed_attempts.iter().map(|attempt| attempt_row(step, attempt)));
         steps.extend(step_row(step, payloads.steps.get(&step.key).map(|json| json.get())));
+        steps.extend(running_row(step, story.read_at));
     }
     section("Steps", steps)?;
 
@@ -69,26 +80,35 @@ pub async fn show(admin: &Admin, screen: Screen, Show { id, payloads, all }: &Sh
         let state = match &message.rejection {
             Some(why) => styled(format!("rejected: {why}"), BAD),
             None if message.sent_at > story.read_at => cell("its deadline"),
+            None if message.answered_at.is_some() => cell("answered"),
             None => cell(if message.received { "received" } else { "unread" }),
         };
         let payload = cell(payloads.messages.get(&message.id).map_or("", |json| json.get()));
         vec![cell(time(message.sent_at)), cell(&message.name), styled(format!("#{}", message.id), DIM), state, payload]
     });
     section("Messages", messages.collect())?;
+    let progress =
+        story.progress.iter().map(|it| vec![cell(time(it.published_at)), cell(&it.topic), styled(&it.key, DIM)]);
+    section("Latest progress", progress.collect())?;
+    section(
+        "Past runs",
+        story.past_runs.iter().map(|it| vec![cell(time(it.continued_at)), cell(it.run_id)]).collect(),
+    )?;
     let children =
         story.children.iter().map(|child| vec![cell(&child.id), cell(&child.workflow), status(&child.status)]);
     section("Children", children.collect())?;
     section("Actions", story.actions.iter().map(action_row).collect())
 }
 
-async fn read_payloads(admin: &Admin, story: &Story) -> Result<Payloads> {
+async fn read_payloads(admin: &Admin, story: &Story, past: Option<Uuid>) -> Result<Payloads> {
     let read = async |which: Payload| -> Result<Option<Box<RawValue>>> {
         Ok(admin.payload(&story.run.id, &which).await?.and_then(|json| RawValue::from_string(json).ok()))
     };
     let mut payloads =
         Payloads { input: read(Payload::Input).await?, result: read(Payload::Result).await?, ..Payloads::default() };
     for StepRecord { key, .. } in &story.steps {
-        payloads.steps.extend(read(Payload::Step(key.clone())).await?.map(|json| (key.clone(), json)));
+        let step = past.map_or_else(|| Payload::Step(key.clone()), |past| Payload::PastStep(past, key.clone()));
+        payloads.steps.extend(read(step).await?.map(|json| (key.clone(), json)));
     }
     for message in &story.messages {
         payloads.messages.extend(read(Payload::Message(message.id)).await?.map(|json| (message.id, json)));
@@ -98,7 +118,7 @@ async fn read_payloads(admin: &Admin, story: &Story) -> Result<Payloads> {
 
 fn summary(screen: Screen, story: &Story, payloads: &Payloads) -> Result {
     let run = &story.run;
-    screen.line([styled(&run.id, BOLD), cell(&run.workflow), status(&run.status)])?;
+    screen.line([styled(&run.id, BOLD), cell(&run.workflow), status_of(run)])?;
     let when = |at| format!("{} ({} ago)", time(at), elapsed(at, story.read_at));
     let identity = [
         ("run id", Some(run.run_id.to_string())),
@@ -112,7 +132,7 @@ fn summary(screen: Screen, story: &Story, payloads: &Payloads) -> Result {
     let course = [
         ("created", Some(when(run.created_at))),
         ("last progress", story.progressed_at.filter(|_| run.finished_at.is_none()).map(when)),
-        ("finished", run.finished_at.map(when)),
+        (if run.finished_at.is_some() { "finished" } else { "stalled" }, run.stopped_at.map(when)),
         ("error", story.error.as_ref().map(ToString::to_string)),
         ("input", payloads.input.as_ref().map(ToString::to_string)),
         ("result", payloads.result.as_ref().map(ToString::to_string)),
@@ -135,6 +155,13 @@ fn looks_row(step: &StepRecord) -> Option<Vec<Cell>> {
     Some(vec![cell(time(first)), cell(&step.key), cell("polled"), cell(elapsed(first, last)), styled("-", DIM), detail])
 }
 
+fn running_row(step: &StepRecord, now: Timestamp) -> Option<Vec<Cell>> {
+    let (began, attempt) = step.started_at.zip(step.attempt).filter(|_| step.state == StepState::Running)?;
+    let detail = step.last_heartbeat_at.map(|at| format!("its last heartbeat was {} ago", elapsed(at, now)));
+    let (state, took) = (styled(format!("attempt {attempt} running"), WARNING), cell(elapsed(began, now)));
+    Some(vec![cell(time(began)), cell(&step.key), state, took, styled("-", DIM), cell(detail.unwrap_or_default())])
+}
+
 /// Returns the step's row, or `None` if the step has no outcome yet.
 pub fn step_row(step: &StepRecord, payload: Option<&str>) -> Option<Vec<Cell>> {
     let recorded_at = step.recorded_at?;
@@ -144,6 +171,8 @@ pub fn step_row(step: &StepRecord, payload: Option<&str>) -> Option<Vec<Cell>> {
         StepState::Failed => ("failed", BAD),
         StepState::Refused => ("not stored", BAD),
         StepState::Supplied => ("supplied", WARNING),
+        _ if step.late == Some("skipped") => ("skipped", WARNING),
+        _ if step.late.is_some() => ("completed late", GOOD),
         _ => ("completed", GOOD),
     };
     let attempt =

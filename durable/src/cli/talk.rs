@@ -15,10 +15,12 @@ pub async fn request(database: &Database, screen: Screen, request: Request) -> R
         Ok(Err(Error::Failed(failure))) => {
             return Err(Problem::new(Code::Failed, format!("the request was refused: {failure:#}")));
         }
-        Ok(answer) => answer?,
+        Ok(answer) => answer.map_err(|error| author.in_doubt(error))?,
         Err(_) => {
             let message = format!(
-                "there was no answer within {wait:?}. The request stays with the run, and `show` says what that waits for"
+                "there was no answer within {wait:?}. The request stays with the run, and `show` says what that waits for. \
+                 To wait again, add --dedupe-key {}",
+                author.key()
             );
             return Err(Problem::new(Code::Failed, message));
         }

@@ -12,7 +12,9 @@ macro_rules! embed {
 const ASSETS: &[(&str, &str)] = &embed!(
     "actions.js",
     "api.js",
+    "bulk.js",
     "chart.js",
+    "dialog.js",
     "dom.js",
     "fleet.js",
     "format.js",
@@ -20,10 +22,12 @@ const ASSETS: &[(&str, &str)] = &embed!(
     "main.js",
     "overview.js",
     "preview.js",
+    "problems.js",
     "run.js",
     "runs.js",
     "style.css",
-    "timeline.js"
+    "timeline.js",
+    "update.js"
 );
 
 /// The characters that could break out of an HTML attribute, or that a browser reads as a slash.

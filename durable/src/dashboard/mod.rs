@@ -29,10 +29,14 @@
 
 mod actions;
 mod assets;
+mod authorized;
+mod bulk;
 mod reads;
 mod refusal;
+mod search;
 
 use axum::Router;
+use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderValue, header};
 use axum::middleware::map_response;
 use axum::response::Response;
@@ -65,8 +69,11 @@ impl Dashboard {
     }
 
     /// The router, to serve or to mount under any prefix. With `nest_service` it answers at the prefix both with and
-    /// without a last slash, and with `nest` only without. The routes under it are its pages' own, and may change.
+    /// without a last slash, and with `nest` only without. Under it, `/metrics` has the [gauges](Admin::gauges) for Prometheus. The other
+    /// routes are its pages' own, and may change.
     pub fn router(self) -> Router {
+        // A payload comes as JSON inside a JSON string, where each of its bytes may take two.
+        let body_limit = self.admin.engine().size_limit().saturating_mul(2).saturating_add(2 << 20);
         Router::new()
             .route("/", get(assets::page))
             .route("/assets/{name}", get(assets::asset))
@@ -79,9 +86,23 @@ impl Dashboard {
             .route("/api/queues", get(reads::queues))
             .route("/api/schedules", get(reads::schedules))
             .route("/api/workers", get(reads::workers))
+            .route("/api/problems", get(reads::problems))
+            .route("/api/export", get(reads::export))
+            .route("/api/workflows", get(reads::workflows))
+            .route("/api/running", get(reads::running))
+            .route("/api/actions", get(reads::fleet_actions))
+            .route("/api/checkup", get(reads::checkup))
+            .route("/metrics", get(reads::metrics))
+            .route("/api/start", post(actions::start))
             .route("/api/request", post(actions::request))
+            .route("/api/complete", post(actions::complete))
+            .route("/api/workflow", post(actions::on_workflow))
             .route("/api/queue", post(actions::on_queue))
             .route("/api/schedule", post(actions::on_schedule))
+            .route("/api/bulk", post(bulk::begin))
+            .route("/api/bulk/dry-run", post(bulk::dry_run))
+            .route("/api/bulk/stop", post(bulk::stop))
+            .layer(DefaultBodyLimit::max(body_limit))
             .layer(map_response(add_security_headers))
             .with_state(self)
     }

@@ -8,18 +8,23 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use serde::Deserialize;
 use serde_json::json;
+use uuid::Uuid;
 
 use super::Dashboard;
 use super::refusal::{Refusal, Reply};
-use crate::admin::{Cursor, Filter, Page, Payload, ScheduleInfo, StepPage, Story, Timestamp, WorkerInfo};
-use crate::model::tags;
-use crate::{Error, Status};
+use super::search::{self, Pairs};
+use crate::admin::{
+    Check, Filter, FleetAction, Gauge, Page, Payload, Problems, RunningStep, ScheduleInfo, StepFilter, StepPage, Story,
+    WorkerInfo, WorkflowInfo,
+};
+use crate::{Error, History, Status};
 
 const INTERVALS: u32 = 60;
 const RUNS_PER_PAGE: usize = 50;
 
 pub(super) async fn settings(State(Dashboard { admin, allows_actions }): State<Dashboard>) -> Reply {
-    Ok(Json(json!({ "allows_actions": allows_actions, "schema": admin.engine().store().schema.name() })))
+    let (schema, size_limit) = (admin.engine().store().schema.name(), admin.engine().size_limit());
+    Ok(Json(json!({ "allows_actions": allows_actions, "schema": schema, "size_limit": size_limit })))
 }
 
 #[derive(Deserialize)]
@@ -29,7 +34,7 @@ pub(super) struct Window {
 
 pub(super) async fn overview(State(Dashboard { admin, .. }): State<Dashboard>, Query(window): Query<Window>) -> Reply {
     let activity = admin.activity(Duration::from_mins(window.minutes.into()) / INTERVALS, INTERVALS as usize).await?;
-    let troubled = Filter::new().status(Status::Stalled).status(Status::Failed);
+    let troubled = Filter::new().status(Status::Stalled).status(Status::Failed).stopped();
     let (troubled, unfinished) = (admin.list(&troubled, 8, None).await?.runs, admin.count_unfinished().await?);
     let (workers, unserved) = (admin.workers().await?, admin.unserved(&unfinished).await?);
     Ok(Json(
@@ -37,28 +42,16 @@ pub(super) async fn overview(State(Dashboard { admin, .. }): State<Dashboard>, Q
     ))
 }
 
-#[derive(Deserialize)]
-pub(super) struct Search {
-    status: Option<Status>,
-    workflow: Option<String>,
-    queue: Option<String>,
-    prefix: Option<String>,
-    tag: Option<String>,
-    since: Option<Timestamp>,
-    after: Option<String>,
+pub(super) async fn runs(State(Dashboard { admin, .. }): State<Dashboard>, Query(pairs): Query<Pairs>) -> Reply<Page> {
+    let (filter, after) = search::parse(pairs)?;
+    Ok(Json(admin.list(&filter, RUNS_PER_PAGE, after.as_ref()).await?))
 }
 
-pub(super) async fn runs(
+pub(super) async fn problems(
     State(Dashboard { admin, .. }): State<Dashboard>,
-    Query(search): Query<Search>,
-) -> Reply<Page> {
-    let Search { status, workflow, queue, prefix, tag, since, after } = search;
-    let since = since.map(|since| since.as_microsecond().max(0));
-    let tags = Vec::from_iter(tag.as_deref().map(tags::parse).transpose()?);
-    let filter =
-        Filter { statuses: Vec::from_iter(status), workflow, queue, id_prefix: prefix, tags, since, before: None };
-    let after = after.map(|after| after.parse::<Cursor>()).transpose()?;
-    Ok(Json(admin.list(&filter, RUNS_PER_PAGE, after.as_ref()).await?))
+    Query(pairs): Query<Pairs>,
+) -> Reply<Problems> {
+    Ok(Json(admin.problems(&search::parse(pairs)?.0).await?))
 }
 
 /// Names a run, or a part of one. An id may hold slashes and dots, which browsers and proxies would normalise in a
@@ -69,7 +62,11 @@ pub(super) struct RunQuery {
     before: Option<u64>,
     step: Option<String>,
     message: Option<u64>,
+    answer: Option<u64>,
+    topic: Option<String>,
     result: Option<String>,
+    failed: Option<String>,
+    past: Option<Uuid>,
 }
 
 pub(super) async fn run(
@@ -89,14 +86,26 @@ pub(super) async fn steps(
     State(Dashboard { admin, .. }): State<Dashboard>,
     Query(query): Query<RunQuery>,
 ) -> Reply<StepPage> {
-    Ok(Json(admin.steps_before(&query.id, query.before.unwrap_or(u64::MAX)).await?))
+    let RunQuery { id, before, step, failed, past, .. } = query;
+    Ok(Json(admin.steps(id, &StepFilter { text: step, is_failed: failed.is_some(), before, past_run: past }).await?))
+}
+
+pub(super) async fn export(
+    State(Dashboard { admin, .. }): State<Dashboard>,
+    Query(query): Query<RunQuery>,
+) -> Reply<History> {
+    Ok(Json(admin.export(query.id).await?))
 }
 
 pub(super) async fn payload(
     State(Dashboard { admin, .. }): State<Dashboard>,
     Query(query): Query<RunQuery>,
 ) -> Result<impl IntoResponse, Refusal> {
-    let which = query.step.map(Payload::Step).or(query.message.map(Payload::Message));
+    let step = |key: String| {
+        query.past.map_or_else(|| Payload::Step(key.clone()), |past| Payload::PastStep(past, key.clone()))
+    };
+    let which = query.step.map(step).or(query.message.map(Payload::Message));
+    let which = which.or(query.answer.map(Payload::Answer)).or(query.topic.map(Payload::Progress));
     let which = which.or(query.result.map(|_| Payload::Result)).unwrap_or(Payload::Input);
     let json = admin.payload(&query.id, &which).await?;
     let json = json.ok_or_else(|| Refusal(StatusCode::NOT_FOUND, "there is no such value".to_owned()))?;
@@ -104,8 +113,33 @@ pub(super) async fn payload(
 }
 
 pub(super) async fn queues(State(Dashboard { admin, .. }): State<Dashboard>) -> Reply {
-    let queues = admin.queues().await?;
-    Ok(Json(queues.iter().map(|queue| json!({ "queue": queue, "limits": queue.limits() })).collect()))
+    let (queues, rates) = (admin.queues().await?, admin.rate_limits().await?);
+    let queues: Vec<_> = queues.iter().map(|queue| json!({ "queue": queue, "limits": queue.limits() })).collect();
+    let rates: Vec<_> = rates.iter().map(|rate| json!({ "name": rate.name, "limits": rate.limits() })).collect();
+    Ok(Json(json!({ "queues": queues, "rate_limits": rates })))
+}
+
+pub(super) async fn workflows(State(Dashboard { admin, .. }): State<Dashboard>) -> Reply<Vec<WorkflowInfo>> {
+    Ok(Json(admin.workflows().await?))
+}
+
+pub(super) async fn running(State(Dashboard { admin, .. }): State<Dashboard>) -> Reply<Vec<RunningStep>> {
+    Ok(Json(admin.running().await?))
+}
+
+pub(super) async fn fleet_actions(State(Dashboard { admin, .. }): State<Dashboard>) -> Reply<Vec<FleetAction>> {
+    Ok(Json(admin.fleet_actions().await?))
+}
+
+pub(super) async fn checkup(State(Dashboard { admin, .. }): State<Dashboard>) -> Reply<Vec<Check>> {
+    Ok(Json(admin.checkup().await?))
+}
+
+pub(super) async fn metrics(State(Dashboard { admin, .. }): State<Dashboard>) -> Result<impl IntoResponse, Refusal> {
+    Ok((
+        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+        Gauge::exposition(&admin.gauges().await?),
+    ))
 }
 
 pub(super) async fn schedules(State(Dashboard { admin, .. }): State<Dashboard>) -> Reply<Vec<ScheduleInfo>> {

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use super::Engine;
 use crate::Error;
-use crate::model::{current_workflow, id, micros_of};
-use crate::store::{StoredSchedule, tick_id};
+use crate::model::{Operator, current_workflow, id, micros_of};
+use crate::store::{FleetChange, StoredSchedule};
 use crate::worker::Wakeup;
 
 const LONGEST_BACKFILL: usize = 100_000;
@@ -18,16 +18,24 @@ const LONGEST_BACKFILL: usize = 100_000;
 pub struct ScheduleHandle {
     engine: Engine,
     name: String,
+    by: Operator,
 }
 
 impl Engine {
     /// A handle on the [`Schedule`](crate::Schedule) of this name. The database is not asked whether there is one.
     pub fn schedule(&self, name: impl Into<String>) -> ScheduleHandle {
-        ScheduleHandle { engine: self.clone(), name: name.into() }
+        ScheduleHandle { engine: self.clone(), name: name.into(), by: Operator::application() }
     }
 }
 
 impl ScheduleHandle {
+    /// Says who is acting, for [the record](crate::admin::Admin::fleet_actions). The default is `application`. Needs the feature `admin`.
+    #[cfg(feature = "admin")]
+    #[must_use]
+    pub fn by(self, operator: &Operator) -> Self {
+        Self { by: operator.clone(), ..self }
+    }
+
     /// Stops its ticks. The pause lasts through deploys, and runs that have been started go on.
     ///
     /// # Errors
@@ -55,8 +63,7 @@ impl ScheduleHandle {
     /// As for [`pause`](Self::pause). Each call that succeeds makes a run.
     pub async fn trigger(&self) -> Result<String, Error> {
         let now = self.read("trigger").await?.read_at;
-        self.start(&[now]).await?;
-        Ok(tick_id(&self.name, now)?)
+        self.start(self.change("trigger"), &[now]).await?.pop().ok_or_else(|| self.unknown())
     }
 
     /// Starts a run for each past tick in the range that has none, and returns their ids, oldest first. Unless the
@@ -76,7 +83,8 @@ impl ScheduleHandle {
         if ticks.len() > LONGEST_BACKFILL {
             return Err(Error::invalid("range of a backfill", format!("has over {LONGEST_BACKFILL} ticks: split it")));
         }
-        self.start(&ticks).await
+        self.start(self.change("backfill").with_argument(&format!("{:?}", ticks.first().zip(ticks.last()))), &ticks)
+            .await
     }
 
     /// Deletes the schedule, and returns whether there was one. Runs that have been started go on. A schedule that is
@@ -87,28 +95,34 @@ impl ScheduleHandle {
     /// If the database fails.
     pub async fn delete(&self) -> Result<bool, Error> {
         self.check("delete")?;
-        let store = self.engine.store();
-        Ok(store.retry_briefly(|| store.delete_schedule(&self.name)).await?)
+        Ok(self.apply(&self.change("delete")).await?.is_some())
     }
 
-    async fn set_paused(&self, call: &'static str, paused: bool) -> Result<(), Error> {
-        let store = self.engine.store();
+    async fn set_paused(&self, action: &'static str, paused: bool) -> Result<(), Error> {
+        let mut change = self.change(action);
         loop {
-            let schedule = self.read(call).await?;
-            if schedule.paused == paused {
-                self.engine.client.wakeups.broadcast(Wakeup::ALL);
+            let schedule = self.read(action).await?;
+            let next = if schedule.paused && !paused { schedule.timing()?.after(schedule.read_at) } else { None };
+            change.from_revision = Some((schedule.revision, next));
+            if self.apply(&change).await?.is_some() {
                 return Ok(());
             }
-            let next = if paused { None } else { schedule.timing()?.after(schedule.read_at) };
-            store.retry_briefly(|| store.pause_schedule(&schedule, paused, next)).await?;
         }
     }
 
-    async fn start(&self, ticks: &[i64]) -> Result<Vec<String>, Error> {
-        let store = self.engine.store();
-        let started = store.retry_briefly(|| store.start_ticks(&self.name, ticks)).await?;
+    async fn start<'a>(&self, mut change: FleetChange<'a>, ticks: &'a [i64]) -> Result<Vec<String>, Error> {
+        change.ticks = ticks;
+        self.apply(&change).await?.ok_or_else(|| self.unknown())
+    }
+
+    fn change(&self, action: &'static str) -> FleetChange<'_> {
+        FleetChange::new("schedule", &self.name, action, &self.by)
+    }
+
+    async fn apply(&self, change: &FleetChange<'_>) -> Result<Option<Vec<String>>, Error> {
+        let started = self.engine.store().change_fleet(change).await?;
         self.engine.client.wakeups.broadcast(Wakeup::ALL);
-        started.ok_or_else(|| self.unknown())
+        Ok(started)
     }
 
     async fn read(&self, call: &'static str) -> Result<StoredSchedule, Error> {
@@ -119,7 +133,7 @@ impl ScheduleHandle {
 
     fn check(&self, call: &'static str) -> Result<(), Error> {
         current_workflow::forbid(call)?;
-        id::check_name("schedule's name", &self.name)
+        id::check_name("schedule's name", &self.name).and(self.by.check())
     }
 
     fn unknown(&self) -> Error {

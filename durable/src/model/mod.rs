@@ -18,6 +18,7 @@ mod health;
 pub(crate) mod id;
 mod message;
 mod names;
+mod operator;
 pub(crate) mod placement;
 mod retention;
 mod run;
@@ -45,6 +46,7 @@ pub(crate) use message::{
     Answer, CANCEL, CHILD, CHILDREN, Message, Outgoing, REQUEST, TERMINATE, automatic_key, callback_message,
 };
 pub use names::{Request, Signal, Topic};
+pub use operator::Operator;
 pub use retention::Retention;
 pub(crate) use run::{Claim, Fence, Release, Stall};
 pub(crate) use sqlstate::Interruption;

@@ -69,7 +69,7 @@ impl Store {
         Ok(())
     }
 
-    #[cfg(any(feature = "admin", feature = "testing"))]
+    #[cfg(feature = "testing")]
     pub async fn is_distributed(&self) -> sqlx::Result<bool> {
         let query = self.query("SELECT durable.is_distributed()");
         self.general.row(super::connections::TIMEOUT, query).await.map(|(is_distributed,)| is_distributed)

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::postgres::{PgArguments, PgRow};
-use sqlx::{FromRow, Postgres};
+use sqlx::{Connection, FromRow, Postgres};
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Connections;
@@ -18,6 +18,9 @@ use super::fault::breaks_connection;
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 /// The same for a statement that may carry a large payload or a long history.
 pub(super) const BULK_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// How long a watched group waits for the database to give any sign of life.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 
 pub(super) type Statement = sqlx::query::Query<'static, Postgres, PgArguments>;
 
@@ -31,12 +34,21 @@ pub(super) struct ConnectionGroup {
     /// Whether each statement gets a task of its own. Otherwise a future that is no longer polled, as in a `select!`, would
     /// keep its permit and its connection from everyone else.
     is_shared: bool,
+    is_watched: bool,
 }
 
 impl ConnectionGroup {
     /// A group of this many connections that any task may use.
     pub fn shared(connections: &Arc<Connections>, permits: usize) -> Self {
-        Self { connections: connections.clone(), permits: [Arc::new(Semaphore::new(permits))].into(), is_shared: true }
+        let permits = [Arc::new(Semaphore::new(permits))].into();
+        Self { connections: connections.clone(), permits, is_shared: true, is_watched: false }
+    }
+
+    /// Has the group tell a slow statement from a database that has gone silent, for a person who is waiting. That costs a round trip
+    /// before each statement, and a connection now and then during a slow one.
+    #[cfg(feature = "admin")]
+    pub fn watched(self) -> Self {
+        Self { is_watched: true, ..self }
     }
 
     /// One connection for a task of the engine's own, which always polls its statements to their end.
@@ -89,13 +101,39 @@ impl ConnectionGroup {
         for semaphore in &*self.permits {
             permits.push(semaphore.acquire().await);
         }
-        let mut taken = self.connections.take(TIMEOUT.min(time_limit)).await?;
-        let result = within(time_limit, taken.fetch_all(time_limit, query, others)).await;
+        let mut taken =
+            self.connections.take(if self.is_watched { LONGEST_SILENCE } else { TIMEOUT }.min(time_limit)).await?;
+        let fetch = async {
+            if !self.is_watched {
+                return taken.fetch_all(time_limit, query, others).await;
+            }
+            Box::pin(async {
+                within(LONGEST_SILENCE, taken.ping()).await?;
+                tokio::select! {
+                    fetched = taken.fetch_all(time_limit, query, others) => fetched,
+                    silence = self.until_silent() => Err(silence),
+                }
+            })
+            .await
+        };
+        let result = within(time_limit, fetch).await;
         match &result {
             Err(error) if breaks_connection(error) => self.connections.note_break(),
             _ => self.connections.put_back(taken),
         }
         result
+    }
+
+    /// Returns when a new connection gets no answer. A refusal is an answer too.
+    async fn until_silent(&self) -> sqlx::Error {
+        loop {
+            sleep(LONGEST_SILENCE).await;
+            match within(LONGEST_SILENCE, async { Ok(self.connections.open().await) }).await {
+                Ok(Ok(connection)) => drop(timeout(LONGEST_SILENCE, connection.close()).await),
+                Ok(Err(_)) => {}
+                Err(silence) => return silence,
+            }
+        }
     }
 
     /// Like [`Self::rows`], for a statement that returns one row.

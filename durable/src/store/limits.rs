@@ -32,13 +32,6 @@ impl Store {
         self.callers.any(BULK_TIMEOUT, query).await.map(drop)
     }
 
-    pub async fn pause_queue(&self, name: &str, paused: bool) -> sqlx::Result<()> {
-        let sql = "
-            INSERT INTO durable.queue_rules (name, paused) SELECT $1, $2 FROM durable.begin_call()
-            ON CONFLICT (name) DO UPDATE SET paused = $2";
-        self.callers.any(TIMEOUT, self.query(sql).bind(name).bind(paused)).await.map(drop)
-    }
-
     /// Sets the status of a run that stays in its worker's memory to `waiting`, which gives up its queue's slot, or
     /// back to `running`. Returns false if the run cannot have the slot back now, and `None` if the fence is stale.
     ///

@@ -26,7 +26,7 @@ const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         breaking: false,
-        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests, tags, stall_notices),
+        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests, tags, stall_notices, operating),
     },
 ];
 
@@ -47,6 +47,7 @@ const ROUTINES: &[&str] = files!("routines":
     slot_deadlocks,
     stall_notices,
     hand_off,
+    pauses,
     claim,
     start,
     debounce,
@@ -68,6 +69,7 @@ const ROUTINES: &[&str] = files!("routines":
     deferred,
     continue_as_new,
     progress,
+    long_attempts,
     takeover,
     dependencies,
     mending,
@@ -75,8 +77,10 @@ const ROUTINES: &[&str] = files!("routines":
     retry,
     fork,
     actions,
+    fleet_actions,
     retention,
     listing,
+    counting,
     tags,
     reads,
     public_functions,

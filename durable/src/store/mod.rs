@@ -31,7 +31,9 @@ mod columns;
 mod connections;
 mod declarations;
 mod fault;
+mod fleet_actions;
 mod limits;
+mod long_attempts;
 mod messages;
 mod migrate;
 mod migration_sql;
@@ -69,7 +71,9 @@ use connections::{ConnectionGroup, Statement};
 #[cfg(feature = "admin")]
 pub(crate) use fault::refuses_value;
 pub(crate) use fault::{Fault, FaultKind, breaks_connection, is_transient, sqlstate};
+pub(crate) use fleet_actions::FleetChange;
 pub(crate) use limits::Token;
+pub(crate) use long_attempts::LongAttempt;
 pub(crate) use messages::{InboxRead, Sent};
 pub use migration_sql::migration_sql;
 pub(crate) use pool::Connections;
@@ -78,13 +82,13 @@ pub(crate) use progress::{Publication, Published, Publisher, Unpublished};
 pub(crate) use requests::{Requested, was_first};
 pub(crate) use retry::{Backoff, GaveUp, Retries, Upkeep};
 pub(crate) use runs::{ClaimState, RunState};
-pub(crate) use schedules::{SCHEDULES_PAGE, StoredSchedule, tick_id};
+pub(crate) use schedules::{SCHEDULES_PAGE, StoredSchedule};
 pub(crate) use schema::Schema;
 pub(crate) use settings::Settings;
 pub(crate) use starts::{CompareInputs, Found, NewRun, StartOptions};
 pub(crate) use tags::Tagged;
 pub(crate) use unrecorded::{Beginning, Unrecorded};
-pub(crate) use workers::{MONITOR_AT, TxState};
+pub(crate) use workers::{HeldState, MONITOR_AT, TxState};
 
 use crate::model::micros;
 
@@ -124,7 +128,7 @@ impl Store {
             general,
             liveness: ConnectionGroup::dedicated(&Connections::new(&pool, 1, Duration::ZERO)),
             #[cfg(feature = "admin")]
-            admin: ConnectionGroup::shared(&Connections::new(&pool, 2, longest_backoff), 2),
+            admin: ConnectionGroup::shared(&Connections::new(&pool, 2, longest_backoff), 2).watched(),
             writer: writer::Writer::spawn(&connections, &schema),
             stall_after,
             retries: retry::Shared::default(),

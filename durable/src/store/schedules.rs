@@ -16,7 +16,7 @@ pub(crate) const SCHEDULES_PAGE: usize = 200;
 pub(crate) struct StoredSchedule {
     pub name: String,
     /// Changes with every update of the row, so that a write can check that the row is still as it was read.
-    revision: i64,
+    pub revision: i64,
     timing: String,
     zone: String,
     pub missed: String,
@@ -69,12 +69,12 @@ macro_rules! stored_schedules {
 
 /// The id of a tick's run. **This is a stored format**, and must not change: a backfill avoids repeating a tick only
 /// because that tick's id is taken.
-pub(crate) fn tick_id(schedule: &str, tick: i64) -> sqlx::Result<String> {
+fn tick_id(schedule: &str, tick: i64) -> sqlx::Result<String> {
     let time = jiff::Timestamp::from_microsecond(tick).map_err(|error| sqlx::Error::Encode(error.into()))?;
     Ok(format!("{schedule}@{time}"))
 }
 
-fn ids(schedule: &str, ticks: &[i64]) -> sqlx::Result<Vec<String>> {
+pub(super) fn tick_ids(schedule: &str, ticks: &[i64]) -> sqlx::Result<Vec<String>> {
     ticks.iter().map(|tick| tick_id(schedule, *tick)).collect()
 }
 
@@ -129,16 +129,8 @@ impl Store {
     /// changed since it was read, or must wait for a run to end.
     pub async fn fire(&self, schedule: &StoredSchedule, ticks: &[i64], next: Option<i64>) -> sqlx::Result<bool> {
         let query = self.query("SELECT durable.fire_schedule($1, $2, $3, $4, $5) FROM durable.begin_write(NULL)");
-        let query = query.bind(&schedule.name).bind(schedule.revision).bind(ids(&schedule.name, ticks)?);
+        let query = query.bind(&schedule.name).bind(schedule.revision).bind(tick_ids(&schedule.name, ticks)?);
         self.general.row(BULK_TIMEOUT, query.bind(ticks).bind(next)).await.map(|(fired,)| fired)
-    }
-
-    /// Starts those of these ticks that have no run, and returns their ids. `None` if there is no such schedule.
-    pub async fn start_ticks(&self, name: &str, ticks: &[i64]) -> sqlx::Result<Option<Vec<String>>> {
-        let sql =
-            "SELECT durable.start_ticks(t, $2, $3) FROM durable.timetables t, durable.begin_call() WHERE name = $1";
-        let query = self.query(sql).bind(name).bind(ids(name, ticks)?).bind(ticks);
-        Ok(self.callers.column(BULK_TIMEOUT, query).await?.pop())
     }
 
     /// In a schedule that allows no overlap, a run is held back until the earlier ones have finished. This makes due
@@ -146,21 +138,5 @@ impl Store {
     /// there is one, and how many runs it made due.
     pub async fn release_ticks(&self, after: &str) -> sqlx::Result<(Option<String>, i32)> {
         self.general.row(TIMEOUT, self.query("SELECT * FROM durable.release_ticks_after($1)").bind(after)).await
-    }
-
-    /// Does nothing if the schedule has changed since it was read.
-    pub async fn pause_schedule(&self, schedule: &StoredSchedule, paused: bool, next: Option<i64>) -> sqlx::Result<()> {
-        let sql = "
-            UPDATE durable.timetables SET revision = pg_catalog.nextval('durable.tokens'), paused = $3, next_at = durable.time_of($4)
-            FROM durable.begin_call() WHERE name = $1 AND revision = $2";
-        let query = self.query(sql).bind(&schedule.name).bind(schedule.revision).bind(paused).bind(next);
-        self.callers.any(TIMEOUT, query).await.map(drop)
-    }
-
-    pub async fn delete_schedule(&self, name: &str) -> sqlx::Result<bool> {
-        let sql = "
-            WITH forgotten AS (DELETE FROM durable.tick_cancellations WHERE schedule = $1)
-            DELETE FROM durable.timetables USING durable.begin_call() WHERE name = $1 RETURNING true";
-        self.callers.any(TIMEOUT, self.query(sql).bind(name)).await
     }
 }

@@ -22,23 +22,35 @@ pub(crate) enum TxState {
     BackendExited,
 }
 
+/// What a worker must know of a run that it holds.
+pub(crate) struct HeldState {
+    /// The run's wake counter.
+    pub wakes: i64,
+    /// Whether the run must give up its queue's slot while it waits.
+    pub must_yield_slot: bool,
+    pub is_paused: bool,
+}
+
 impl Store {
-    /// Takes out a lease. `worker` must be an id that has never held a run.
+    /// Takes out a lease, and adds to the names of the steps that are known. `worker` must be an id that has never held a run.
     pub async fn register_worker(
         &self,
         worker: i64,
         build: &str,
-        workflows: &[&str],
+        [workflows, steps]: [&[&str]; 2],
         queues: Option<&[String]>,
         concurrency: u32,
         lease: Duration,
     ) -> sqlx::Result<()> {
         let sql = "
+            WITH known AS (
+                INSERT INTO durable.step_names
+                SELECT pg_catalog.unnest($9::text[]) UNION SELECT '@' || pg_catalog.unnest($3::text[]) ORDER BY 1 ON CONFLICT DO NOTHING)
             INSERT INTO durable.workers (id, build, workflows, started_at, expires_at, queues, host, pid, concurrency)
             VALUES ($1, $2, $3, durable.now(), durable.now() + $4, $5, $6, $7, $8)";
         let query = self.query(sql).bind(worker).bind(build).bind(workflows).bind(interval(lease)).bind(queues);
         let query = query.bind(whoami::hostname().unwrap_or_default()).bind(i64::from(std::process::id()));
-        let query = query.bind(concurrency.cast_signed());
+        let query = query.bind(concurrency.cast_signed()).bind(steps);
         self.liveness.any(TIMEOUT, query).await.map(drop)
     }
 
@@ -104,10 +116,12 @@ impl Store {
         self.general.row(TIMEOUT, self.query("SELECT durable.renew_offers()")).await.map(|(renewed,)| renewed)
     }
 
-    /// For each of these runs that is held, returns its fencing token, its wake counter, and whether it must yield its
-    /// queue's slot while it waits.
-    pub async fn wakes_of(&self, ids: &[&str]) -> sqlx::Result<Vec<(i64, i64, bool)>> {
-        self.general.rows(TIMEOUT, self.query("SELECT * FROM durable.read_wakes($1)").bind(ids)).await
+    /// The fencing token and the state of each of these runs that is held.
+    pub async fn held_states(&self, ids: &[&str]) -> sqlx::Result<Vec<(i64, HeldState)>> {
+        let rows = self.general.rows(TIMEOUT, self.query("SELECT * FROM durable.read_held_runs($1)").bind(ids)).await?;
+        let state =
+            |(token, wakes, must_yield_slot, is_paused)| (token, HeldState { wakes, must_yield_slot, is_paused });
+        Ok(rows.into_iter().map(state).collect())
     }
 
     /// The id, run id and token of each run that this worker holds.

@@ -5,7 +5,7 @@
 use std::time::Instant;
 
 #[cfg(feature = "metrics")]
-use metrics::{counter, gauge, histogram};
+use metrics::{Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 
 use crate::model::Release;
 
@@ -15,6 +15,23 @@ macro_rules! measure {
         #[cfg(feature = "metrics")]
         { $($code)* }
     };
+}
+
+/// Gives the recorder each metric's unit and meaning.
+pub(crate) fn describe() {
+    measure! {
+        describe_counter!("durable_passes_total", Unit::Count, "Passes over runs, by the status in which they left the run");
+        describe_histogram!("durable_pass_duration_seconds", Unit::Seconds, "How long each pass took");
+        describe_histogram!("durable_claim_delay_seconds", Unit::Seconds, "How long a run had been due when it was claimed");
+        describe_gauge!("durable_runs_held", Unit::Count, "Passes that are under way in this process");
+        describe_counter!("durable_step_attempts_total", Unit::Count, "Executions of steps, by their outcome");
+        describe_histogram!("durable_step_duration_seconds", Unit::Seconds, "How long each execution of a step took");
+        describe_histogram!("durable_batch_rows", Unit::Count, "How many writes shared each commit");
+        describe_histogram!("durable_batch_duration_seconds", Unit::Seconds, "How long each batch of writes took");
+        describe_counter!("durable_runs_taken_over_total", Unit::Count, "Runs of dead workers that this worker queued again");
+        describe_counter!("durable_leases_lost_total", Unit::Count, "Times that this worker's runs were taken over");
+        describe_counter!("durable_database_faults_total", Unit::Count, "Statements that failed, and will be retried");
+    }
 }
 
 /// Measures one pass. The run counts as held until this is dropped.

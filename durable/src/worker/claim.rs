@@ -155,11 +155,11 @@ impl Worker {
 
     fn spawn_pass(self: &Arc<Self>, claim: Claim, lease: Arc<Lease>, slot: OwnedSemaphorePermit) -> Completion {
         let Claim { is_child, is_limited, scheduled_for, .. } = claim;
-        let waker = Arc::new(PassWaker::new(claim.id.clone(), claim.must_yield_slot));
+        let workflow = self.registry.get(&claim.name).map_or("", |it| it.name);
+        let waker = Arc::new(PassWaker::new(claim.id.clone(), workflow, claim.must_yield_slot));
         self.held.lock().insert(claim.token, waker.clone());
         let held_run = HeldRun { worker: self.clone(), token: claim.token, residency: Residency::new(slot) };
         let span = trace::pass_span(&claim);
-        let workflow = self.registry.get(&claim.name).map_or("", |it| it.name);
         let meter = meters::Pass::begin(workflow, claim.waited);
         let (completed, completion) = watch::channel(None);
         let task = async move {

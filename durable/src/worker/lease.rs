@@ -52,7 +52,7 @@ impl Lease {
             .register_worker(
                 id,
                 &settings.build,
-                &registry.names,
+                [&registry.names, &registry.step_names()],
                 settings.queues.as_deref(),
                 settings.concurrency,
                 settings.lease,

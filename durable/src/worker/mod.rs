@@ -8,6 +8,7 @@ mod claim;
 mod crash_loop;
 mod incidents;
 mod lease;
+mod long_attempts;
 mod missing_states;
 mod pass;
 mod registry;
@@ -122,6 +123,7 @@ impl Worker {
         environment: Environment,
         settings: Settings,
     ) -> sqlx::Result<Arc<Self>> {
+        crate::telemetry::meters::describe();
         let lease = store.retry_briefly(|| Lease::take(&store, &registry, &settings)).await?;
         let worker = Arc::new(Self {
             runtime: tokio::runtime::Handle::current(),
@@ -179,6 +181,7 @@ impl Worker {
             () = self.wakeups.listen(self.settings.lease.max(Duration::from_secs(1))) => {}
             () = self.run_schedules() => {}
             () = self.report_stalls() => {}
+            () = self.report_long_attempts() => {}
             () = self.end_slot_deadlocks() => {}
             () = self.enforce_retention() => {}
             () = self.store.connections.application.close_event() => {

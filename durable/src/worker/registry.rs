@@ -115,6 +115,12 @@ impl Registry {
         Ok(())
     }
 
+    /// The names of the program's step functions, and of the inline steps in these workflows.
+    pub fn step_names(&self) -> Vec<&'static str> {
+        let inline = self.workflows.values().flat_map(|workflow| workflow.rules.inline_steps.iter().copied());
+        STEP_NAMES.iter().map(|step| step.name).chain(inline).collect()
+    }
+
     pub fn get(&self, name: &str) -> Option<&Registered> {
         self.workflows.get(name)
     }

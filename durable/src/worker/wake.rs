@@ -7,29 +7,35 @@ use std::task::Waker;
 use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::Worker;
 use super::claim::MAX_WAIT_FOR_CLAIM;
-use crate::store::{Backoff, Upkeep};
+use super::long_attempts::Executions;
+use crate::store::{Backoff, HeldState, Upkeep};
 
 /// How many of this worker's runs one statement looks at for wakes.
 const RUNS_PER_READ: usize = 2_000;
 
-/// How the worker tells a pass that its run's row has changed: the run has been woken or lost, or must yield its slot.
+/// How the worker tells a pass that its run's row has changed: the run has been woken, paused or lost, or must yield its slot.
 #[derive(Default)]
 pub(super) struct PassWaker {
     pub id: String,
+    pub workflow: &'static str,
+    pub executions: Executions,
     /// The highest value that the run's wake counter has been seen to have. If it rises, there may be new messages.
     wakes: AtomicI64,
     lost: AtomicBool,
+    paused: AtomicBool,
+    unpaused: Notify,
     must_yield_slot: AtomicBool,
     pass: AtomicWaker,
 }
 
 impl PassWaker {
-    pub fn new(id: String, must_yield_slot: bool) -> Self {
-        Self { id, must_yield_slot: must_yield_slot.into(), ..Self::default() }
+    pub fn new(id: String, workflow: &'static str, must_yield_slot: bool) -> Self {
+        Self { id, workflow, must_yield_slot: must_yield_slot.into(), ..Self::default() }
     }
 
     pub fn register(&self, pass: &Waker) {
@@ -48,6 +54,24 @@ impl PassWaker {
     pub fn mark_lost(&self) {
         self.lost.store(true, SeqCst);
         self.pass.wake();
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused.load(SeqCst)
+    }
+
+    pub async fn until_unpaused(&self) {
+        let unpaused = self.unpaused.notified();
+        if self.is_paused() {
+            unpaused.await;
+        }
+    }
+
+    fn set_paused(&self, is_paused: bool) {
+        if self.paused.swap(is_paused, SeqCst) != is_paused {
+            self.unpaused.notify_waiters();
+            self.pass.wake();
+        }
     }
 
     /// Whether the run must give up its queue's slot while it waits, and ask for it again.
@@ -127,15 +151,15 @@ impl Worker {
             return Ok(false);
         }
         let ids: Vec<&str> = wakers.iter().map(|(_, waker)| waker.id.as_str()).collect();
-        let mut held = HashMap::<i64, (i64, bool)>::new();
+        let mut held = HashMap::<i64, HeldState>::new();
         for page in ids.chunks(RUNS_PER_READ) {
-            let rows = self.store.wakes_of(page).await?.into_iter();
-            held.extend(rows.map(|(token, wakes, must_yield_slot)| (token, (wakes, must_yield_slot))));
+            held.extend(self.store.held_states(page).await?);
         }
         let mut any = false;
         for (token, waker) in wakers {
             match held.get(&token) {
-                Some(&(wakes, must_yield_slot)) => {
+                Some(&HeldState { wakes, must_yield_slot, is_paused }) => {
+                    waker.set_paused(is_paused);
                     waker.set_must_yield_slot(must_yield_slot);
                     any |= waker.wake(wakes);
                 }

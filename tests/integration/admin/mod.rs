@@ -1,8 +1,14 @@
 //! The admin API.
 
 mod actions;
+mod bulk;
+mod fleet;
 mod fork;
 mod listing;
+mod long_runs;
+mod pauses;
+mod problems;
+mod running;
 mod story;
 
 use std::time::Duration;

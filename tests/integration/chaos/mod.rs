@@ -38,7 +38,8 @@ async fn chaos(transfers: usize, bursts: usize, rounds: usize) {
     let (mut random, began) = (Rng::with_seed(seed()), Instant::now());
     let (server, bank) = open().await;
     let mut fleet = Fleet::new(server, &bank, 4).await;
-    let (mut load, mut operator, time) = (random.fork(), random.fork(), TIME_PER_FAULT * (rounds * FAULTS.len()) as u32);
+    let (mut load, mut operator, time) =
+        (random.fork(), random.fork(), TIME_PER_FAULT * (rounds * FAULTS.len()) as u32);
     // One program that an operator meddles with for every ten transfers.
     let programs = transfers / 10;
     let families = stream::iter(0..programs).map(|n| {

@@ -197,3 +197,51 @@ async fn it_logs_in_without_the_parameter_that_poolers_refuse() {
     assert!(link.requests_with("client_encoding") > 0);
     assert_eq!(link.requests_with("extra_float_digits"), 0);
 }
+
+#[tokio::test]
+async fn an_incident_is_grouped_paused_and_mended() {
+    let world = World::new().await;
+    let engine = world.worker::<errand>().await;
+    world.close("broken").await;
+    for id in ["r1", "r2"] {
+        failure(&errand::start(&engine, id, "a ship".to_owned()).await.unwrap()).await;
+    }
+    assert_has!(durable(&world, "problems").await.ok(), "2     errand    failed  ship", "the carrier is down");
+    let problem = durable(&world, "problems --json").await.json()["problems"][0]["key"].as_str().unwrap().to_owned();
+    assert_eq!(durable(&world, "list --stopped-since 1h --json").await.json()["runs"][0]["id"], "r2");
+    let failed_steps = durable(&world, "show r1 --failed --json").await.json()["steps"].clone();
+    assert_eq!((failed_steps[0]["key"].as_str(), failed_steps.get(1)), (Some("ship"), None));
+
+    durable(&world, "workflows pause errand --reason outage").await.ok();
+    world.open("broken").await;
+    durable(&world, &format!("retry --problem {problem} --yes --reason mended")).await.ok();
+    assert_has!(durable(&world, "workflows").await.ok(), "errand    paused", "pause by on-call", "(outage)");
+    assert_has!(
+        durable(&world, "actions").await.ok(),
+        "finished: 2 done and 0 refused of 2",
+        "mended",
+        "workflow errand"
+    );
+    assert_has!(
+        durable(&world, "gauges").await.ok(),
+        "# TYPE durable_backlog_runs gauge",
+        "durable_backlog_runs{workflow=\"errand\"} 2\n"
+    );
+    assert_has!(durable(&world, "supply r1 shpi 1").await.fails(1), "you may mean \"ship\"");
+    for said in ["r1  signalled\n", "r1  had been signalled\n"] {
+        assert_eq!(durable(&world, "signal r1 word --dedupe-key once").await.ok(), said);
+    }
+    durable(&world, "tag stage=held r2").await.ok();
+    durable(&world, "pause --tag stage=held --yes").await.ok();
+    durable(&world, "workflows unpause errand").await.ok();
+    world.until_completed(1).await;
+    assert_has!(durable(&world, "list --paused").await.ok(), "r2  errand    queued, paused");
+
+    world.close("hung").await;
+    errand::start(&engine, "r3", "hung".to_owned()).await.unwrap();
+    world.until_any("durable.running_steps").await;
+    assert_has!(durable(&world, "running").await.ok(), "r3  errand    plain  1");
+    assert_has!(durable(&world, "show r3").await.ok(), "attempt 1 running");
+    assert_eq!(durable(&world, "interrupt r3").await.ok(), "r3  interrupted\n");
+    world.until_times("r3", "hung", 2).await;
+}

@@ -1,4 +1,4 @@
-//! An operator who cancels, retries, forks and supplies at random, and then does what the refusals say until the run completes.
+//! An operator who pauses, cancels, retries, forks and supplies at random, and then does what the refusals say until the run completes.
 //!
 //! The check goes by the program's own tree, and knows nothing of how the engine finds dependencies.
 
@@ -83,11 +83,17 @@ impl<'w> Family<'w> {
     }
 
     async fn act_at_random(&mut self, rng: &mut Rng) {
-        match rng.u8(..8) {
+        match rng.u8(..9) {
             0 => drop(self.act(Action::cancel()).await),
             1..3 => drop(self.act(Action::retry()).await),
             3 => self.pay_by_hand(rng).await,
             4 => drop(self.sql("DELETE FROM broken WHERE family = $1 AND random() < 0.5").await),
+            5 => {
+                if self.act(Action::pause()).await.is_ok() {
+                    sleep(Duration::from_millis(rng.u64(..300))).await;
+                    drop(self.act(Action::unpause()).await);
+                }
+            }
             _ => {
                 if let Some((key, _)) = rng.choice(self.recorded("true").await) {
                     drop(self.fork(&key).await);
@@ -107,14 +113,10 @@ impl<'w> Family<'w> {
         }
     }
 
-    /// Returns the reason if the action is refused. Its reason tells whether it was carried out, should the reply be lost.
+    /// Returns the reason if the action is refused.
     async fn act(&mut self, action: Action) -> Result<(), String> {
-        let reason = format!("action {}", self.actions.len());
-        let (admin, by) = (self.client.admin(), Operator::new(&self.name).because(&reason));
+        let (admin, by) = (self.client.admin(), Operator::new(&self.name).dedupe_key(self.actions.len().to_string()));
         let acted = persist(|| async {
-            if admin.actions(&self.head).await?.iter().any(|it| it.reason.as_ref() == Some(&reason)) {
-                return Ok(Ok(()));
-            }
             match admin.act(&self.head, &action, &by).await {
                 Err(Error::Refused { reason, .. }) => Ok(Err(reason)),
                 acted => Ok(acted.map(|_| Ok(()))?),
@@ -145,20 +147,21 @@ impl<'w> Family<'w> {
     async fn finish(&mut self, rng: &mut Rng) {
         let (began, mut said) = (Instant::now(), Vec::new());
         loop {
-            let approve = "SELECT durable.signal_workflow(id, 'approval', 'null') FROM durable.workflows
-                           WHERE name = 'payroll' AND finished_at IS NULL AND input->>'family' = $1";
+            // The condition on the worker lets two indexes find the runs, of which a long chaos run leaves very many.
+            let approve = "
+                SELECT durable.signal_workflow(id, 'approval', 'null') FROM durable.runs r
+                JOIN durable.inputs i ON i.workflow_id = r.id AND i.run_id = r.run_id
+                WHERE (worker IS NOT NULL OR worker IS NULL AND status IN ('queued', 'waiting')) AND name = 'payroll' AND input->>'family' = $1";
             self.sql(approve).await;
             let sql = format!(
                 "SELECT concat(status, stall_reason) FROM durable.workflows WHERE id = '{}' AND $1 <> ''",
                 self.head
             );
             let status = self.sql(&sql).await.remove(0);
-            assert!(
-                began.elapsed() < Duration::from_secs(150) && self.choices.len() < 30,
-                "{} is {status}, after {:?} and {said:?}",
-                self.head,
-                self.actions
-            );
+            if began.elapsed() > Duration::from_secs(150) || self.choices.len() >= 30 {
+                let story = persist(|| async { Ok(self.client.admin().story(&self.head).await?) }).await;
+                panic!("{} is {status}, after {:?} and {said:?}: {story:#?}", self.head, self.actions);
+            }
             match status.as_str() {
                 "completed" => return,
                 "failed" if rng.u8(..8) > 0 => self.pay_by_hand(rng).await,

@@ -35,7 +35,7 @@ async fn a_random_operator_repeats_only_what_was_chosen_and_strands_nothing() {
         families = families.buffer_unordered(16).collect() => families,
         () = keep_crashing(&world, crashes) => unreachable!(),
     };
-    for name in ["cancel", "retry", "fork", "supply"] {
+    for name in ["pause", "cancel", "retry", "fork", "supply"] {
         let times = families.iter().flat_map(|it| &it.actions).filter(|action| action.name() == name).count();
         println!("{name}: {times} times");
         assert!(times > 0, "there was no {name}");

@@ -100,6 +100,7 @@ DECLARE
     gate    text;
 BEGIN
     PERFORM durable.begin_write(ARRAY[claimant]);
+    names := durable.unpaused(names);
     names := names || ARRAY(SELECT durable.addressee(build, n) FROM durable.workers, unnest(names) n WHERE id = claimant);
     FOR q IN
         SELECT * FROM durable.queue_rules
@@ -137,7 +138,8 @@ BEGIN
             gate := durable.gate(run.queue, run.limit_key);
             CONTINUE WHEN ARRAY[run.stage || gate, run.stage || durable.gate(run.queue, NULL)] && shut;
             SELECT * INTO q FROM unnest(rules) WHERE name = run.queue;
-            PERFORM FROM durable.runs WHERE id = run.id AND due_at = run.due_at AND stage = run.stage FOR UPDATE SKIP LOCKED;
+            PERFORM FROM durable.runs WHERE id = run.id AND due_at = run.due_at AND stage = run.stage AND offered_as IS DISTINCT FROM '@paused'
+            FOR UPDATE SKIP LOCKED;
             -- A key's runs keep their order. If they keep their slots, they do so across workflows too.
             IF NOT FOUND OR q.keeps_slots AND run.stage IN ('new', 'begun') AND NOT durable.is_first_of_key(
                 run.queue, run.limit_key, run.priority, run.stage, run.due_at)

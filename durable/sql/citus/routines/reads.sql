@@ -22,14 +22,15 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION durable.read_wakes(ids text[]) RETURNS TABLE (token bigint, wakes bigint, is_gated boolean)
+CREATE OR REPLACE FUNCTION durable.read_held_runs(ids text[]) RETURNS TABLE (token bigint, wakes bigint, is_gated boolean, is_paused boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
     run record;
 BEGIN
-    FOR run IN SELECT r.token, r.wakes, queue, stage, limit_key FROM durable.runs r WHERE id = ANY (ids) AND r.token IS NOT NULL LOOP
+    FOR run IN SELECT r.token, r.wakes, name, queue, stage, limit_key, offered_as FROM durable.runs r WHERE id = ANY (ids) AND r.token IS NOT NULL LOOP
         RETURN QUERY SELECT run.token, run.wakes,
-            durable.is_gated((SELECT q FROM durable.queue_rules q WHERE name = run.queue), run.stage, run.limit_key);
+            durable.is_gated((SELECT q FROM durable.queue_rules q WHERE name = run.queue), run.stage, run.limit_key),
+            (run.offered_as = '@paused') IS TRUE OR run.name <> ALL (durable.unpaused(ARRAY[run.name]));
     END LOOP;
 END $$;
 

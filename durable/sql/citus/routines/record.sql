@@ -14,11 +14,13 @@ CREATE OR REPLACE FUNCTION durable.insert_runs(
 DECLARE
     moment   timestamptz := durable.now();
     governed text[] := ARRAY(SELECT name FROM durable.queue_rules WHERE name = ANY (queues) AND governs_all);
+    unpaused text[] := durable.unpaused(names);
     w        record;
     tokens   bigint[];
 BEGIN
     FOR w IN
-        SELECT *, CASE WHEN worker IS NOT NULL AND limit_key IS NULL AND queue <> ALL (governed) THEN nextval('durable.tokens') END AS token
+        SELECT *, CASE WHEN worker IS NOT NULL AND limit_key IS NULL AND queue <> ALL (governed) AND name = ANY (unpaused)
+                       THEN nextval('durable.tokens') END AS token
         FROM unnest(ids, run_ids, names, queues, limit_keys, priorities, payloads, workers, traces)
             AS given (id, run_id, name, queue, limit_key, priority, input, worker, trace)
     LOOP

@@ -107,6 +107,10 @@ DECLARE
 BEGIN
     FOREACH one IN ARRAY ids LOOP
         SELECT * INTO run FROM durable.runs WHERE id = one;
+        IF run.offered_as = '@paused' THEN
+            PERFORM durable.note_stall(one, run.name) WHERE run.status = 'stalled';
+            CONTINUE;
+        END IF;
         run.offered_as := (durable.addressees(run.name, run.queue, run.refused_by))[1];
         UPDATE durable.runs
         SET offered_as = run.offered_as, status = CASE WHEN run.offered_as IS NULL THEN 'stalled' ELSE 'queued' END,
@@ -141,6 +145,7 @@ DECLARE
 BEGIN
     requeued := 0;
     some_locked := false;
+    PERFORM durable.forget_attempts(departed);
     FOR one IN SELECT id FROM durable.runs WHERE worker = ANY (departed) LOOP
         SELECT * INTO run FROM durable.runs WHERE id = one AND worker = ANY (departed) FOR UPDATE SKIP LOCKED;
         some_locked := some_locked OR NOT FOUND;

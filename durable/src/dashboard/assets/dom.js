@@ -1,4 +1,4 @@
-// Making and updating elements. Text only ever becomes a text node, so nothing that is stored can become markup.
+// Making elements. Text only ever becomes a text node, so nothing that is stored can become markup.
 
 const SVG = new Set(["svg", "rect", "path", "line", "title"]);
 
@@ -23,49 +23,16 @@ export function h(tag, attributes = {}, ...content) {
  * Sets an attribute. The Content Security Policy forbids `style` attributes, so a style is set through the CSSOM.
  * @param {Element} element @param {string} name @param {string} value
  */
-function set(element, name, value) {
+export function set(element, name, value) {
   if (name === "style" && element instanceof HTMLElement) element.style.cssText = value;
   else element.setAttribute(name, value);
 }
 
 /** @param {Content} content @returns {Node[]} */
-function nodes(content) {
+export function nodes(content) {
   if (Array.isArray(content)) return content.flatMap(nodes);
   if (content === false || content == null) return [];
   return [content instanceof Node ? content : document.createTextNode(String(content))];
-}
-
-/**
- * Changes only what differs, so that focus, selection and typing survive an update. An element with a `data-key` is
- * never reused for another.
- * @param {Element} parent @param {Content} content
- */
-export function update(parent, content) {
-  /** @param {Node} node */
-  const identity = (node) => node.nodeName + (node instanceof Element ? (node.getAttribute("data-key") ?? "") : "");
-  const wanted = nodes(content);
-  const stays = new Set(wanted.map(identity));
-  for (const old of [...parent.childNodes]) if (!stays.has(identity(old))) old.remove();
-  let old = parent.firstChild;
-  for (const fresh of wanted) {
-    if (!old || identity(old) !== identity(fresh)) {
-      parent.insertBefore(fresh, old);
-      continue;
-    }
-    if (old instanceof Element && fresh instanceof Element) {
-      for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
-      for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) set(old, name, value);
-      update(old, [...fresh.childNodes]);
-    } else if (old.nodeValue !== fresh.nodeValue) {
-      old.nodeValue = fresh.nodeValue;
-    }
-    old = old.nextSibling;
-  }
-  while (old) {
-    const next = old.nextSibling;
-    old.remove();
-    old = next;
-  }
 }
 
 /** @param {string} selector @returns {HTMLElement} */
@@ -76,6 +43,19 @@ export function one(selector) {
 /** @param {string} heading @param {Content[]} content */
 export function card(heading, ...content) {
   return h("section.card", { "data-key": heading }, h("h2", {}, heading), content);
+}
+
+/** A button that `main.js` handles by its `do`. @param {string} label @param {Params} data @param {string} kind */
+export function button(label, data, kind = "") {
+  const attributes = Object.entries(data).map(([key, it]) => ["data-" + key, it]);
+  // It stays focusable when it is disabled, so that the keyboard can reach the reason too.
+  const refusal = data.refusal && { "aria-disabled": "true", title: `Not possible: ${data.refusal}` };
+  return h("button" + kind, { type: "button", ...Object.fromEntries(attributes), ...(refusal || {}) }, label);
+}
+
+/** @param {string} title @param {Content[]} beside */
+export function heading(title, ...beside) {
+  return h("div.heading", {}, h("h1", {}, title), beside);
 }
 
 /**

@@ -39,6 +39,16 @@ export function badge(status, text = status) {
   return h("span.badge", { "data-status": status }, text);
 }
 
+/** @param {Run} run */
+export function runBadges({ status, paused }) {
+  return [badge(status), paused && [" ", badge("waiting", "paused")]];
+}
+
+/** @param {string} word */
+export function capitalised(word) {
+  return word.charAt(0).toUpperCase() + word.slice(1);
+}
+
 /** Links to a run. A child's id begins with a UUID, which is shortened. @param {string} id @param {string} text */
 export function runLink(id, text = id.replace(/^([0-9a-f]{8})[0-9a-f-]{28}(?=\/)/, "$1…")) {
   return h("a.id", { href: href("run", { id }), title: id }, text);

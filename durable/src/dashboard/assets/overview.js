@@ -2,7 +2,7 @@
 
 import { get, href } from "./api.js";
 import { chart } from "./chart.js";
-import { card, h, table } from "./dom.js";
+import { card, h, heading, table } from "./dom.js";
 import { badge, duration, number, relative, runLink } from "./format.js";
 
 const WINDOWS = { 5: "5 min", 60: "1 hour", 1440: "24 hours", 10080: "7 days" };
@@ -31,7 +31,7 @@ export async function overview(params) {
   );
   const workflows = [...new Set(unfinished.map((it) => it.workflow))];
   const content = [
-    h("div.heading", {}, h("h1", {}, "Overview"), h("nav.choice", { "aria-label": "Period" }, windows)),
+    heading("Overview", h("a.aside", { href: href("checkup") }, "Check the installation"), h("nav.choice", { "aria-label": "Period" }, windows)),
     unserved.length > 0 &&
       h(
         "p.notice",
@@ -47,8 +47,8 @@ export async function overview(params) {
       "div.tiles",
       { "data-key": "tiles" },
       UNFINISHED.map((status) => tile(status, count(status), href("runs", { status }), status === "stalled" && count(status) > 0)),
-      tile("completed", completed, href("runs", { status: "completed" })),
-      tile("failed", failed, href("runs", { status: "failed" }), failed > 0),
+      tile("completed", completed, href("runs", { status: "completed", by: "stopped", minutes })),
+      tile("failed", failed, href("runs", { status: "failed", by: "stopped", minutes }), failed > 0),
       tile("workers", live.length, href("workers"), live.length === 0),
     ),
     h(
@@ -63,9 +63,10 @@ export async function overview(params) {
       { "data-key": "tables" },
       card(
         "Needs attention",
-        table(["Run", "Workflow", "Status", ">Created"], troubled, (run) => run.id, (run) => [
-          runLink(run.id), run.workflow, badge(run.status), relative(run.created_at),
+        table(["Run", "Workflow", "Status", ">Stopped"], troubled, (run) => run.id, (run) => [
+          runLink(run.id), run.workflow, badge(run.status), relative(run.stopped_at),
         ], "No run has failed or stalled."),
+        troubled.length > 0 && h("nav.pages", {}, h("a.button", { href: href("problems") }, "Group them by cause")),
       ),
       card(
         "Unfinished, by workflow",

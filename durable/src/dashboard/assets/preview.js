@@ -22,10 +22,11 @@ export class Preview {
    * Shows the list for this action. Returns whether the action may be sent: the user has seen the list, or nothing is repeated.
    * @param {Params} action
    */
-  async update({ action, id, key, new_id, even_if_compensated }) {
-    const dryRun = { action, id, key, new_id, even_if_compensated, json: "null", dry_run: true };
+  async update({ action, id, key, new_id, even_if_compensated, ahead }) {
+    const dryRun = { action, id, key, new_id, even_if_compensated, ahead, json: "null", dry_run: true };
     const asked = (this.#asked = JSON.stringify(dryRun));
     if (action !== "retry" && !key) return false;
+    /** @type {Answer} */
     const { steps = [], compensations = [], maybe_undone = [] } = await post("run", dryRun).catch((error) => {
       if (asked === this.#asked) this.#show("", null);
       throw error;

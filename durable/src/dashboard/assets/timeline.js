@@ -19,6 +19,7 @@ function isWait({ kind }) {
 function stepStatus(step) {
   if (step.error?.kind === "timeout" && isWait(step)) return ["cancelled", "timed out"];
   if (step.error?.kind === "cancelled") return ["cancelled", "cancelled"];
+  if (step.late === "skipped") return ["cancelled", "skipped"];
   if (step.state === "refused") return ["stalled", "not stored"];
   return [{ supplied: "queued", retrying: "waiting", polling: "waiting" }[step.state] ?? step.state, step.state];
 }
@@ -40,7 +41,7 @@ function bars(step, end) {
     const to = Date.parse(next_look_at) < Date.parse(until) ? next_look_at : until;
     all.unshift({ from: first_look_at, to, status: "waiting", title: looksText(step.polling) });
   }
-  if (!step.recorded_at) return all;
+  if (!step.recorded_at) return step.started_at ? [...all, { from: step.started_at, to: end, status: "running", title: "Running" }] : all;
   const [status, title] = stepStatus(step);
   return [...all, { from: step.started_at ?? step.recorded_at, to: step.recorded_at, status: isWait(step) ? "waiting" : status, title }];
 }
@@ -55,6 +56,8 @@ function details(step, buttons) {
     {},
     h("p.faint", {}, "Key ", h("code", {}, step.key), step.build && `, build ${step.build}`, step.recorded_at && `, recorded at ${step.recorded_at}`),
     step.polling && h("p", {}, `${looksText(step.polling)}, the last at ${step.polling.last_look_at}`),
+    step.last_heartbeat_at && h("p", {}, `Its last heartbeat was at ${step.last_heartbeat_at}`),
+    step.late && h("p", {}, `An edit added this step to the run's past, where it ${step.late === "ran" ? "ran late" : "was skipped"}.`),
     attempts.length > 0 && h("ul", {}, attempts),
     step.error && h("p.error", {}, failureText(step.error)),
     step.child_id && h("p", {}, "Started ", runLink(step.child_id)),
@@ -113,7 +116,7 @@ export function timeline(story, steps, open, buttons) {
         label(step.branch, VERBS[step.kind], step.name),
         h("span", {}, badge(...stepStatus(step)), tries > 1 && h("span.faint", { title: `${tries} attempts` }, ` ×${tries}`)),
         track(bars),
-        h("span.number.faint", {}, step.started_at && step.recorded_at && between(step.started_at, step.recorded_at)),
+        h("span.number.faint", {}, step.started_at && between(step.started_at, step.recorded_at ?? end)),
       );
       return h("div", { "data-key": step.key }, summary, open.has(step.key) && details(step, buttons(step)));
     }),

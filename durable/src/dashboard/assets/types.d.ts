@@ -14,6 +14,8 @@ interface Run {
   created_at: string;
   started_at: string | null;
   finished_at: string | null;
+  stopped_at: string | null;
+  paused: boolean;
   tags: Record<string, string>;
 }
 
@@ -41,6 +43,8 @@ interface Step {
   started_at: string | null;
   recorded_at: string | null;
   child_id: string | null;
+  last_heartbeat_at: string | null;
+  late: string | null;
   failed_attempts: { attempt: number; error: Failure; build: string; started_at: string; failed_at: string; retry_at: string }[];
   polling: { looks: number; first_look_at: string; last_look_at: string; next_look_at: string } | null;
 }
@@ -49,10 +53,14 @@ interface Story extends Run {
   read_at: string;
   progressed_at: string | null;
   error: Failure | null;
-  obstacles: { kind: string; subject: string | null; until: string | null; explanation: string }[];
+  obstacles: { kind: string; subject: string | null; key: string | null; until: string | null; explanation: string }[];
   steps: Step[];
   earlier: number | null;
-  messages: { id: number; name: string; sent_at: string; received: boolean; rejection: string | null }[];
+  messages: { id: number; name: string; sent_at: string; received: boolean; rejection: string | null; answered_at: string | null }[];
+  stuck_at: string[];
+  refusals: Record<string, string | undefined>;
+  progress: { topic: string; key: string; published_at: string }[];
+  past_runs: { run_id: string; continued_at: string }[];
   children: Run[];
   actions: { action: string; subject: string | null; related_id: string | null; operator: string; reason: string | null; acted_at: string }[];
 }
@@ -87,33 +95,102 @@ interface Overview {
   workers: WorkerInfo[];
 }
 
-interface QueueInfo {
+interface FleetAction {
+  id: string;
+  kind: string;
+  name: string;
+  action: string;
+  subject: string | null;
+  operator: string;
+  reason: string | null;
+  acted_at: string;
+  state: string | null;
+  total: number | null;
+  done: number | null;
+  refused: number | null;
+  stopped_by: string | null;
+  error: string | null;
+}
+
+interface Problem {
+  key: string;
+  workflow: string;
+  status: string;
+  step: string | null;
+  cause: string;
+  runs: number;
+  first_at: string;
+  last_at: string;
+  example: string;
+}
+
+interface RunningStep {
+  workflow_id: string;
+  workflow: string;
+  key: string;
+  attempt: number;
+  seconds: number;
+  worker: string;
+  interrupted: boolean;
+}
+
+interface Pausable {
   name: string;
   paused: boolean;
+  last_action: FleetAction | null;
+}
+
+interface WorkflowInfo extends QueueInfo {
+  workers: number;
+  unserved: number;
+  oldest_due_seconds: number;
+}
+
+interface QueueInfo extends Pausable {
   queued: number;
   running: number;
   waiting: number;
   stalled: number;
 }
 
-interface ScheduleInfo {
-  name: string;
+interface ScheduleInfo extends Pausable {
   timing: string;
   zone: string;
   missed: string;
   overlap: string;
   workflow: string;
-  paused: boolean;
   next_at: string | null;
 }
 
 interface Settings {
   allows_actions: boolean;
   schema: string;
+  size_limit: number;
+}
+
+/** The answer to a change. Each kind of change has some of these. */
+interface Answer {
+  is_repeat?: boolean;
+  started?: string;
+  fork_id?: string | null;
+  answer?: string;
+  steps?: Redone[];
+  compensations?: Redone[];
+  maybe_undone?: Redone[];
+}
+
+interface DryRunPiece {
+  as_of: number;
+  total: number | null;
+  outcomes: { id: string; refusal: string | null; repeats: number }[];
+  next: string | null;
 }
 
 // What the scripts share.
 
 type Content = Node | string | number | null | undefined | false | Content[];
-type Params = Record<string, string | number | boolean | null | undefined>;
+type Params = Record<string, string | string[] | number | boolean | null | undefined>;
+type Values = Record<string, string | boolean>;
+type Change = { action: string } & Record<string, unknown>;
+type Handler = (data: DOMStringMap, page: { settings: Settings; refresh: () => void }) => void;
 type Page = (params: URLSearchParams, settings: Settings) => Promise<{ title: string; content: Content }>;

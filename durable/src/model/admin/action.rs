@@ -1,4 +1,4 @@
-//! What an operator can do to a run, and who the operator is.
+//! What an operator can do to a run.
 
 use serde_json::value::RawValue;
 
@@ -6,20 +6,21 @@ use crate::model::id;
 use crate::round_trip;
 use crate::{Error, WorkflowId};
 
-/// Something to do to a run. Each is recorded on the run, with its [`Operator`], in the commit that does it.
+/// Something to do to a run. Each is recorded on the run, with its [`Operator`](crate::admin::Operator), in the commit that does it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "an action does nothing until it is passed to `act` or `act_on`"]
 pub struct Action {
-    name: &'static str,
+    pub(crate) name: &'static str,
     /// The step's key or the signal's name.
     pub(crate) subject: Option<String>,
     pub(crate) json: Option<String>,
     pub(crate) fork_id: Option<String>,
+    pub(crate) is_ahead: bool,
 }
 
 impl Action {
     fn named(name: &'static str) -> Self {
-        Self { name, subject: None, json: None, fork_id: None }
+        Self { name, subject: None, json: None, fork_id: None, is_ahead: false }
     }
 
     /// Has a worker make a pass over the run now. A stalled run is tried again and a delayed one begins, but a sleep
@@ -36,8 +37,15 @@ impl Action {
     /// Records this JSON as the result of the step with this key, and resumes the run. A failed run is retried with the
     /// value in place of that step's failure, and the key may then also be that of a receive that timed out or of a child's
     /// result. A value that does not decode stalls the run, and can then be replaced.
+    ///
+    /// Refused if the key seems mistyped, unless it is given [`ahead`](Self::ahead). The refusal offers the keys that may be meant.
     pub fn supply(key: impl Into<String>, json: impl Into<String>) -> Self {
         Self { subject: Some(key.into()), json: Some(json.into()), ..Self::named("supply") }
+    }
+
+    /// Lets a value be supplied under any key that the run has yet to reach, however like a mistake it looks. Other actions ignore it.
+    pub fn ahead(self) -> Self {
+        Self { is_ahead: self.name == "supply", ..self }
     }
 
     /// Starts a new run that repeats the step with this key and the steps that depend on it, with new idempotency keys. It has
@@ -76,6 +84,40 @@ impl Action {
         Self { subject: Some(name), json: Some(json), ..Self::named("request") }
     }
 
+    /// Stops the run before its next step, until it is [`unpause`](Self::unpause)d. Steps that are under way finish and are recorded.
+    /// Its signals and its cancellation are kept for it, and its children go on.
+    pub fn pause() -> Self {
+        Self::named("pause")
+    }
+
+    /// Ends the run's pause.
+    pub fn unpause() -> Self {
+        Self::named("unpause")
+    }
+
+    /// Cuts short the run's attempts that have been [running](crate::admin::Admin::running) for over a second. Each is recorded as a
+    /// failed attempt, and is followed by another even if its step has no retries left. A tx step is rolled back, and an `at_most_once`
+    /// step fails.
+    pub fn interrupt() -> Self {
+        Self::named("interrupt")
+    }
+
+    /// The same for the step with this key alone.
+    pub fn interrupt_step(key: impl Into<String>) -> Self {
+        Self { subject: Some(key.into()), ..Self::interrupt() }
+    }
+
+    /// Gives the run a [tag](crate::Start::tag), or another value for one.
+    pub fn tag(key: impl Into<String>, value: impl std::fmt::Display) -> Self {
+        let json = Some(serde_json::Value::from(value.to_string()).to_string());
+        Self { subject: Some(key.into()), json, ..Self::named("tag") }
+    }
+
+    /// Removes the run's tag with this key.
+    pub fn untag(key: impl Into<String>) -> Self {
+        Self { subject: Some(key.into()), json: Some("null".to_owned()), ..Self::named("untag") }
+    }
+
     /// Asks the run to stop, as [`Handle::cancel`](crate::Handle::cancel) does.
     pub fn cancel() -> Self {
         Self::named("cancel")
@@ -102,12 +144,20 @@ impl Action {
             ("signal", Some(name)) => id::check_name("signal's name", name),
             ("request", Some(name)) if name.starts_with('@') => Err(Error::invalid("request's name", "begins with @")),
             ("request", Some(name)) => id::check_name("request's name", name),
+            ("tag" | "untag", Some(key)) => crate::model::tags::check(key, ""),
             ("supply", Some(key)) if !is_wait_with_a_value(key) => id::check_step_key(key),
             (_, Some(key)) => id::check("step key", key),
             (_, None) => Ok(()),
         }?;
         self.fork_id.iter().try_for_each(|id| id::check("fork's id", id))?;
         self.json.iter().try_for_each(|json| check_json(self.json_name(), json, size_limit))
+    }
+
+    /// The id under which this is recorded when this operator does it to this target.
+    pub(crate) fn id_for(&self, target: &str, by: &super::Operator) -> uuid::Uuid {
+        let [subject, json, fork_id] =
+            [&self.subject, &self.json, &self.fork_id].map(|it| it.as_deref().unwrap_or_default());
+        by.action_id(&[target, self.name, subject, json, fork_id])
     }
 
     pub(crate) fn json_name(&self) -> &'static str {
@@ -131,30 +181,4 @@ pub(crate) fn check_json(what: &'static str, json: &str, size_limit: usize) -> R
     let Some(at) = json.replace("\\\\", "..").find("\\u0000") else { return Ok(()) };
     let (line, column) = (json[..at].matches('\n').count() + 1, at - json[..at].rfind('\n').map_or(0, |n| n + 1) + 1);
     Err(Error::invalid(what, format!("has a NUL at line {line} column {column}, which Postgres cannot store")))
-}
-
-/// Who acts, and why.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Operator {
-    pub(crate) name: String,
-    pub(crate) reason: Option<String>,
-}
-
-impl Operator {
-    /// A person or a program, in up to 256 bytes. The name is recorded as it is given.
-    pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), reason: None }
-    }
-
-    /// Says why, in up to 1,024 bytes.
-    pub fn because(mut self, reason: impl Into<String>) -> Self {
-        self.reason = Some(reason.into());
-        self
-    }
-
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        id::check_key("operator's name", &self.name)?;
-        self.reason.iter().try_for_each(|reason| id::check("reason", reason))
-    }
 }

@@ -1,10 +1,11 @@
-//! Workers, queues and schedules, as operators are shown them.
+//! Workers, their steps, queues, rate limits and schedules, as operators are shown them.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::FleetAction;
 use crate::Rate;
 
 /// A worker whose lease has not been taken away.
@@ -36,6 +37,28 @@ pub struct WorkerInfo {
     pub is_live: bool,
 }
 
+/// An attempt at a step that a live worker has been running for over a second.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RunningStep {
+    /// The id of its run.
+    pub workflow_id: String,
+    /// The name of that run's workflow.
+    pub workflow: String,
+    /// The step's key.
+    pub key: String,
+    /// The attempt's number.
+    pub attempt: u32,
+    /// When the attempt began.
+    pub started_at: Timestamp,
+    /// For how many seconds it has been running, by the database's clock.
+    pub seconds: f64,
+    /// The [worker](WorkerInfo::id) that runs it.
+    pub worker: String,
+    /// Whether an operator has interrupted it. If it stays here, it is blocking its thread.
+    pub interrupted: bool,
+}
+
 /// A queue that has been declared or paused, or has unfinished runs. Its limits are those of [`Queue`](crate::Queue).
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -55,6 +78,28 @@ pub struct QueueInfo {
     pub running: u64,
     pub waiting: u64,
     pub stalled: u64,
+    /// Who last paused or unpaused it.
+    pub last_action: Option<FleetAction>,
+}
+
+/// A [`RateLimit`](crate::RateLimit) that has been declared.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are named for the limits")]
+pub struct RateLimitInfo {
+    pub name: String,
+    #[serde(with = "rate_as_json")]
+    pub rate: Option<Rate>,
+    #[serde(with = "rate_as_json")]
+    pub rate_per_key: Option<Rate>,
+}
+
+impl RateLimitInfo {
+    /// Its limits in words.
+    #[cfg(feature = "dashboard")]
+    pub(crate) fn limits(&self) -> String {
+        QueueInfo { rate: self.rate, rate_per_key: self.rate_per_key, ..QueueInfo::default() }.limits()
+    }
 }
 
 mod rate_as_json {
@@ -107,4 +152,7 @@ pub struct ScheduleInfo {
     pub queue: String,
     pub paused: bool,
     pub next_at: Option<Timestamp>,
+    /// Who last operated it.
+    #[serde(default)]
+    pub last_action: Option<FleetAction>,
 }

@@ -1,86 +1,14 @@
-//! The filter that a listing of runs takes, and the records that it returns.
+//! The records that a listing of runs returns.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
-use std::time::SystemTime;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 use uuid::Uuid;
 
-use crate::model::{id, micros_of, tags};
 use crate::{Error, Status};
-
-/// Which runs to list, count or act on. A new one admits all, and each condition narrows it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[must_use]
-pub struct Filter {
-    pub(crate) statuses: Vec<Status>,
-    pub(crate) workflow: Option<String>,
-    pub(crate) queue: Option<String>,
-    pub(crate) id_prefix: Option<String>,
-    pub(crate) tags: Vec<(String, String)>,
-    pub(crate) since: Option<i64>,
-    pub(crate) before: Option<i64>,
-}
-
-impl Filter {
-    /// A filter that admits every run.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Admits runs with this status. Call it again to admit another too.
-    pub fn status(mut self, status: Status) -> Self {
-        self.statuses.push(status);
-        self
-    }
-
-    /// Admits only runs of the workflow with this name.
-    pub fn workflow(mut self, name: impl Into<String>) -> Self {
-        self.workflow = Some(name.into());
-        self
-    }
-
-    /// Admits only runs in this queue.
-    pub fn queue(mut self, name: impl Into<String>) -> Self {
-        self.queue = Some(name.into());
-        self
-    }
-
-    /// Admits only runs whose id begins with exactly this text, and lists them in the order of their ids.
-    pub fn id_prefix(mut self, prefix: impl Into<String>) -> Self {
-        self.id_prefix = Some(prefix.into());
-        self
-    }
-
-    /// Admits only runs that have this [tag](crate::Start::tag). Call it again to require another too.
-    pub fn tag(mut self, key: impl Into<String>, value: impl fmt::Display) -> Self {
-        self.tags.push((key.into(), value.to_string()));
-        self
-    }
-
-    /// Admits only runs that were created at this time or later.
-    pub fn created_since(mut self, time: impl Into<SystemTime>) -> Self {
-        self.since = Some(micros_of(time.into()));
-        self
-    }
-
-    /// Admits only runs that were created before this time.
-    pub fn created_before(mut self, time: impl Into<SystemTime>) -> Self {
-        self.before = Some(micros_of(time.into()));
-        self
-    }
-
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        self.statuses.iter().try_for_each(|status| id::check_name("status", status.as_str()))?;
-        self.workflow.iter().try_for_each(|name| id::check_name("workflow name", name))?;
-        self.queue.iter().try_for_each(|name| id::check_name("queue name", name))?;
-        self.tags.iter().try_for_each(|(key, value)| tags::check(key, value))?;
-        self.id_prefix.iter().try_for_each(|prefix| id::check("id prefix", prefix))
-    }
-}
 
 /// A run, without its payloads.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -114,6 +42,12 @@ pub struct Run {
     pub due_at: Option<Timestamp>,
     /// When it ended.
     pub finished_at: Option<Timestamp>,
+    /// When it ended or, if it is stalled, when it stalled.
+    #[serde(default)]
+    pub stopped_at: Option<Timestamp>,
+    /// Whether it has been [paused](crate::admin::Action::pause). A pause of its whole workflow or queue does not show here.
+    #[serde(default)]
+    pub paused: bool,
     /// Its tags, by key.
     #[serde(default)]
     pub tags: BTreeMap<String, String>,
@@ -122,14 +56,15 @@ pub struct Run {
 /// A place in a listing, which stays valid as runs come and go. It converts to text and back.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cursor {
-    pub(crate) created_at: i64,
+    /// When the last run was created or, in that order, stopped.
+    pub(crate) at: i64,
     pub(crate) id: String,
 }
 
 /// In hexadecimal, so that it is safe in a URL and on a command line.
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:x}-", self.created_at)?;
+        write!(f, "{:x}-", self.at)?;
         self.id.bytes().try_for_each(|byte| write!(f, "{byte:02x}"))
     }
 }
@@ -142,8 +77,8 @@ impl FromStr for Cursor {
             let (time, id) = text.split_once('-')?;
             let bytes = (0..id.len()).step_by(2).map(|at| u8::from_str_radix(id.get(at..at + 2)?, 16).ok());
             let id = String::from_utf8(bytes.collect::<Option<_>>()?).ok().filter(|id| !id.contains('\0'))?;
-            let created_at = Timestamp::from_microsecond(i64::from_str_radix(time, 16).ok()?).ok()?.as_microsecond();
-            Some(Self { created_at, id })
+            let at = Timestamp::from_microsecond(i64::from_str_radix(time, 16).ok()?).ok()?.as_microsecond();
+            Some(Self { at, id })
         };
         parse().ok_or_else(|| Error::invalid("cursor", "is not one that a listing gave"))
     }

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 /// A signal or a cancellation that was sent to a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,6 +18,31 @@ pub struct Message {
     pub received: bool,
     /// Why its payload does not decode, if it was set aside for that.
     pub rejection: Option<String>,
+    /// For a request, when it was answered or refused.
+    #[serde(default)]
+    pub answered_at: Option<Timestamp>,
+}
+
+/// The latest progress that a run has published on one topic.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Published {
+    /// For [`Payload::Progress`].
+    pub topic: String,
+    /// The key of the step, or of the workflow's own record, that published it.
+    pub key: String,
+    /// When.
+    pub published_at: Timestamp,
+}
+
+/// A history that a run kept when it continued as new.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PastRun {
+    /// For [`StepFilter::past_run`](crate::admin::StepFilter::past_run).
+    pub run_id: Uuid,
+    /// When it ended.
+    pub continued_at: Timestamp,
 }
 
 /// Something that an operator did to a run.
@@ -57,6 +83,12 @@ pub enum Payload {
     Step(String),
     /// The payload of the [`Message`] with this id.
     Message(u64),
+    /// The answer to the request with this [`Message::id`], or its refusal.
+    Answer(u64),
+    /// The latest progress on the topic with this name.
+    Progress(String),
+    /// As `Step`, in the [`PastRun`] with this id.
+    PastStep(Uuid, String),
 }
 
 /// A recorded [`Failure`](crate::Failure), without any typed value.

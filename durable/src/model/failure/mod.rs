@@ -61,7 +61,7 @@ pub enum FailureKind {
     Terminated,
     /// The run was [debounced](crate::Start::debounce), and a later one took its place. Its workflow never began.
     Superseded,
-    /// The step began and was cut off: by a crash if it is `at_most_once`, or by a [hook](crate::Hooks::around_step). A plain
+    /// The step began and was cut off: by a crash or an operator if it is `at_most_once`, or by a [hook](crate::Hooks::around_step). A plain
     /// step's effect may have happened.
     Interrupted = 8,
     /// A kind from a newer release. A workflow is never given one.

@@ -1,10 +1,10 @@
-//! Reading workers, queues, schedules, and the state of the database.
+//! Reading workers, workflows, queues, schedules, and the state of the database.
 
 use serde::Deserialize;
 
 use super::Store;
 use super::listing::time;
-use crate::model::admin::{Count, QueueInfo, ScheduleInfo, WorkerInfo};
+use crate::model::admin::{Count, QueueInfo, RateLimitInfo, Run, RunningStep, ScheduleInfo, WorkerInfo};
 
 /// What a checkup needs to know about the server and the schema.
 #[derive(Deserialize)]
@@ -16,6 +16,16 @@ pub(crate) struct DatabaseInfo {
     pub live_rows: u64,
     /// How many seconds the oldest transaction has been open, and whose it is.
     pub oldest: Option<(u64, String)>,
+}
+
+/// The two rates of a queue or a rate limit, each as an object.
+macro_rules! rates {
+    () => {
+        "CASE WHEN rate > 0 THEN pg_catalog.json_build_object('most', rate, 'seconds', extract(epoch FROM rate_period)) END AS rate,
+         CASE WHEN rate_per_key > 0
+              THEN pg_catalog.json_build_object('most', rate_per_key, 'seconds', extract(epoch FROM rate_per_key_period))
+         END AS rate_per_key"
+    };
 }
 
 const DATABASE_INFO: &str = as_json!(
@@ -62,16 +72,57 @@ impl Store {
         Ok(places.into_iter().filter_map(|place| counts.get(place).cloned()).collect())
     }
 
+    /// The attempts that have been running for over a second, the oldest first: those of one run, or of all.
+    pub async fn running_steps(&self, of: Option<&Run>, most: usize) -> sqlx::Result<Vec<RunningStep>> {
+        let sql = as_json!(
+            "SELECT *, pg_catalog.date_part('epoch', durable.now() - started_at) AS seconds FROM durable.running_steps
+             WHERE $1::text IS NULL OR workflow_id = $1 AND worker = $2 ORDER BY started_at, workflow_id, key LIMIT $3"
+        );
+        let (id, worker) = (of.map(|run| &run.id), of.and_then(|run| run.worker.as_ref()));
+        self.read(|| self.query(sql).bind(id).bind(worker).bind(most as i64)).await
+    }
+
+    pub async fn paused_workflows(&self) -> sqlx::Result<Vec<String>> {
+        self.read(|| self.query("SELECT pg_catalog.to_json(name)::text FROM durable.paused_workflows")).await
+    }
+
+    /// A count for each workflow and queue that has waiting runs. It may be left at zero, since they need not be counted.
+    pub async fn waiting_kinds(&self) -> sqlx::Result<Vec<Count>> {
+        let sql = match self.is_on_citus().await? {
+            false => as_json!(
+                "SELECT name AS workflow, queue, status, 0 AS runs FROM durable.kinds() WHERE status = 'waiting'"
+            ),
+            true => as_json!(
+                "SELECT DISTINCT name AS workflow, queue, status, 0 AS runs FROM durable.runs WHERE status = 'waiting'"
+            ),
+        };
+        self.read(|| self.query(sql)).await
+    }
+
+    /// For how many seconds the first in line of each of these workflows' runs has been due, if one is.
+    pub async fn oldest_due(&self, workflows: &[&str]) -> sqlx::Result<Vec<(String, f64)>> {
+        let (sql, now) = match self.is_on_citus().await? {
+            false => ("SELECT pg_catalog.json_build_array(workflow, seconds)::text FROM durable.oldest_due($1)", None),
+            true => (
+                "SELECT pg_catalog.json_build_array(name, pg_catalog.date_part('epoch', $2::timestamptz - pg_catalog.min(due_at)))::text
+                 FROM durable.runs WHERE due_at <= $2::timestamptz AND offered_as IS NULL AND name = ANY ($1) GROUP BY name",
+                Some(self.read_time().await?),
+            ),
+        };
+        self.read(|| self.query(sql).bind(workflows).bind(time(now))).await
+    }
+
     pub async fn list_queues(&self) -> sqlx::Result<Vec<QueueInfo>> {
         let sql = as_json!(
-            "SELECT name, paused, concurrency, concurrency_per_key, keeps_slots,
-                    CASE WHEN rate > 0 THEN pg_catalog.json_build_object('most', rate, 'seconds', extract(epoch FROM rate_period)) END AS rate,
-                    CASE WHEN rate_per_key > 0
-                         THEN pg_catalog.json_build_object('most', rate_per_key, 'seconds', extract(epoch FROM rate_per_key_period))
-                    END AS rate_per_key
-             FROM durable.queues"
+            "SELECT name, paused, concurrency, concurrency_per_key, keeps_slots, ",
+            rates!(),
+            " FROM durable.queues"
         );
         self.read(|| self.query(sql)).await
+    }
+
+    pub async fn list_rate_limits(&self) -> sqlx::Result<Vec<RateLimitInfo>> {
+        self.read(|| self.query(as_json!("SELECT name, ", rates!(), " FROM durable.rate_limits ORDER BY name"))).await
     }
 
     pub async fn list_schedules(&self) -> sqlx::Result<Vec<ScheduleInfo>> {
@@ -99,6 +150,6 @@ impl Store {
     }
 
     pub async fn database_info(&self) -> sqlx::Result<DatabaseInfo> {
-        self.read(|| self.query(DATABASE_INFO)).await?.pop().ok_or(sqlx::Error::RowNotFound)
+        self.read_one(|| self.query(DATABASE_INFO)).await
     }
 }

@@ -1,6 +1,6 @@
 //! Listing and counting runs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Statement, Store};
 use crate::Status;
@@ -27,7 +27,11 @@ macro_rules! matching_runs {
             "(SELECT ", $columns, " FROM durable.runs WHERE ", $held, "
               AND ($1::text[] IS NULL OR status = ANY ($1)) AND ($2::text IS NULL OR name = $2) AND ($3::text IS NULL OR queue = $3)
               AND ($4::text IS NULL OR created_at >= $4::timestamptz) AND ($5::text IS NULL OR created_at < $5::timestamptz)
-              AND ($6::text IS NULL OR id BETWEEN $6 AND $6 || pg_catalog.repeat(pg_catalog.chr(1114111), 256)) ", $rest, ")"
+              AND ($6::text IS NULL OR id BETWEEN $6 AND $6 || pg_catalog.repeat(pg_catalog.chr(1114111), 256))
+              AND (NOT $10 OR offered_as = '@paused' AND finished_at IS NULL)
+              AND ($11::text IS NULL OR finished_at >= $11::timestamptz AND finished_at < $12::timestamptz
+                   OR status = 'stalled' AND coalesce(was_due_at, started_at) >= $11::timestamptz
+                                         AND coalesce(was_due_at, started_at) < $12::timestamptz) ", $rest, ")"
         )
     };
 }
@@ -38,6 +42,20 @@ macro_rules! has_tags {
         "AND id IN (
              SELECT workflow_id FROM durable.tags t WHERE key = $7 AND value = $8
                AND ($9::text[] IS NULL OR (SELECT tags FROM durable.workflows w WHERE w.id = t.workflow_id) @> ALL ($9::jsonb[]))) "
+    };
+}
+
+/// The queries for a page of runs by this time, the latest first: one for a filter without tags, and one for a filter with. The page has
+/// `$14` runs, and begins after the time `$15` and the id `$13`.
+macro_rules! latest_by {
+    ($time:literal $(, $more:literal)?) => {
+        [latest_by!(@ $time, concat!($($more)?)), latest_by!(@ $time, concat!(has_tags!() $(, $more)?))]
+    };
+    (@ $time:literal, $conditions:expr) => {
+        as_json!(matching_runs!(together, run_columns!(), concat!(
+            $conditions, " AND ", $time, " <= $15::timestamptz AND (", $time, " < $15::timestamptz OR id < $13)
+             ORDER BY ", $time, " DESC, id DESC LIMIT $14"
+        )))
     };
 }
 
@@ -53,6 +71,10 @@ pub(super) fn time(micros: Option<i64>) -> Option<String> {
     micros.map(|micros| jiff::Timestamp::from_microsecond(micros).unwrap_or_default().to_string())
 }
 
+fn time_or(micros: Option<i64>, otherwise: &str) -> String {
+    time(micros).unwrap_or_else(|| otherwise.to_owned())
+}
+
 impl Store {
     /// Binds the filter for `matching_runs!`, and these tags for `has_tags!`.
     fn filtered(&self, sql: &'static str, filter: &Filter, tags: &[&(String, String)]) -> Statement {
@@ -60,7 +82,10 @@ impl Store {
         let query = query.bind(time(filter.since)).bind(time(filter.before)).bind(&filter.id_prefix);
         let (key, value) = tags.first().map(|(key, value)| (key, value)).unzip();
         let others = tags.iter().skip(1).map(|(key, value)| serde_json::json!({ key: value }).to_string());
-        query.bind(key).bind(value).bind((tags.len() > 1).then(|| others.collect::<Vec<_>>()))
+        let query = query.bind(key).bind(value).bind((tags.len() > 1).then(|| others.collect::<Vec<_>>()));
+        let stopped = filter.stopped.map(|(since, before)| (time_or(since, "-infinity"), time_or(before, "infinity")));
+        let (since, before) = stopped.unzip();
+        query.bind(filter.is_paused).bind(since).bind(before)
     }
 
     /// The filter's tags, from the one that the fewest runs have.
@@ -76,30 +101,63 @@ impl Store {
         Ok(counted.into_iter().map(|(_, tag)| tag).collect())
     }
 
+    /// A page of runs, without their tags. It ignores the filter's `problem`.
     pub async fn list_runs(&self, filter: &Filter, most: usize, after: Option<&Cursor>) -> sqlx::Result<Vec<Run>> {
         let most = i32::try_from(most).unwrap_or(i32::MAX);
-        let mut runs = match filter.id_prefix {
-            Some(_) => self.runs_by_id(filter, most, after).await?,
-            None => self.newest_runs(filter, most, after).await?,
-        };
-        self.add_tags(&mut runs).await?;
+        match filter {
+            Filter { stopped: Some(_), .. } => self.runs_by_stop(filter, most, after).await,
+            Filter { id_prefix: Some(_), .. } => self.runs_by_id(filter, most, after).await,
+            Filter { is_paused: true, .. } => self.latest(latest_by!("created_at"), filter, most, after).await,
+            _ => self.newest_runs(filter, most, after).await,
+        }
+    }
+
+    /// Each status has a range of an index in this order, so each is read apart.
+    async fn runs_by_stop(&self, filter: &Filter, most: i32, after: Option<&Cursor>) -> sqlx::Result<Vec<Run>> {
+        let mut runs = Vec::new();
+        for status in
+            Filter::STOPPED.into_iter().filter(|it| filter.statuses.is_empty() || filter.statuses.contains(it))
+        {
+            let sql = match status {
+                Status::Stalled => latest_by!("coalesce(was_due_at, started_at)", "AND status = 'stalled'"),
+                _ => latest_by!("finished_at", "AND status = ($1)[1]"),
+            };
+            runs.extend(self.latest(sql, &Filter { statuses: vec![status], ..filter.clone() }, most, after).await?);
+        }
+        runs.sort_by(|a, b| (b.stopped_at, &b.id).cmp(&(a.stopped_at, &a.id)));
+        // A run that stopped again between two of the reads is there twice.
+        let mut seen = HashSet::new();
+        runs.retain(|run| seen.insert(run.id.clone()));
+        runs.truncate(most as usize);
         Ok(runs)
+    }
+
+    async fn latest(
+        &self,
+        sql: [&'static str; 2],
+        filter: &Filter,
+        most: i32,
+        after: Option<&Cursor>,
+    ) -> sqlx::Result<Vec<Run>> {
+        let (tags, before) = (self.rarest_first(filter).await?, time_or(after.map(|it| it.at), "infinity"));
+        let query = || self.filtered(sql[usize::from(!tags.is_empty())], filter, &tags);
+        self.read(|| query().bind(after.map_or("", |it| &it.id)).bind(most).bind(&before)).await
     }
 
     async fn runs_by_id(&self, filter: &Filter, most: i32, after: Option<&Cursor>) -> sqlx::Result<Vec<Run>> {
         macro_rules! page {
             ($how:ident, $tags:expr, $merge:expr) => {
                 as_json!(
-                    matching_runs!($how, run_columns!(), concat!($tags, "AND id > $10 ORDER BY id LIMIT $11")),
+                    matching_runs!($how, run_columns!(), concat!($tags, "AND id > $13 ORDER BY id LIMIT $14")),
                     $merge
                 )
             };
         }
         let tags = self.rarest_first(filter).await?;
-        let sql = match (tags.is_empty(), self.retry_briefly(|| self.is_distributed()).await?) {
+        let sql = match (tags.is_empty(), self.is_on_citus().await?) {
             (false, _) => page!(together, has_tags!(), ""),
             (true, true) => page!(together, "", ""),
-            (true, false) => page!(apart, "", " ORDER BY id LIMIT $11"),
+            (true, false) => page!(apart, "", " ORDER BY id LIMIT $14"),
         };
         self.read(|| self.filtered(sql, filter, &tags).bind(after.map_or("", |it| &it.id)).bind(most)).await
     }
@@ -122,7 +180,7 @@ impl Store {
             true => page!("durable.newest_runs", ""),
             false => page!("durable.newest_tagged_runs", ", $8, $9"),
         };
-        let ends = after.map(|it| (it.created_at, it.id.as_str())).into_iter().chain(filter.before.map(|at| (at, "")));
+        let ends = after.map(|it| (it.at, it.id.as_str())).into_iter().chain(filter.before.map(|at| (at, "")));
         let (before_at, before_id) = ends.min().unzip();
         let (keys, values): (Vec<&str>, Vec<&str>) = filter.tags.iter().map(|(key, value)| (&**key, &**value)).unzip();
         let query = || {
@@ -136,7 +194,7 @@ impl Store {
     }
 
     /// This is a statement of its own, because Citus cannot join the rows of a function with a distributed table.
-    pub(super) async fn add_tags(&self, runs: &mut [Run]) -> sqlx::Result<()> {
+    pub async fn add_tags(&self, runs: &mut [Run]) -> sqlx::Result<()> {
         if runs.is_empty() {
             return Ok(());
         }
@@ -148,6 +206,7 @@ impl Store {
         Ok(())
     }
 
+    /// It ignores the filter's `problem`.
     pub async fn count_runs(&self, filter: &Filter) -> sqlx::Result<Vec<Count>> {
         macro_rules! counts {
             ($how:ident, $tags:expr) => {
@@ -163,10 +222,14 @@ impl Store {
             };
         }
         let tags = self.rarest_first(filter).await?;
-        let sql = match (tags.is_empty(), self.retry_briefly(|| self.is_distributed()).await?) {
+        let sql = match (tags.is_empty(), self.is_on_citus().await?) {
             (false, false) => counts!(apart, has_tags!()),
             (false, true) => counts!(together, has_tags!()),
-            (true, false) => counts!(apart, ""),
+            (true, false) if filter.id_prefix.is_some() || filter.is_paused || filter.stopped.is_some() => counts!(apart, ""),
+            (true, false) => as_json!(
+                "SELECT * FROM durable.count_runs($1, $2, $3, coalesce($4, '-infinity')::timestamptz, coalesce($5, 'infinity')::timestamptz)
+                 ORDER BY workflow COLLATE \"C\", queue COLLATE \"C\", status"
+            ),
             (true, true) => counts!(together, ""),
         };
         self.read(|| self.filtered(sql, filter, &tags)).await

@@ -7,6 +7,8 @@ macro_rules! run_columns {
     () => {
         "id, run_id, name AS workflow, status, queue, limit_key, priority, parent_id, schedule,
          pg_catalog.to_hex(worker) AS worker, created_at, started_at, finished_at,
+         CASE WHEN status = 'stalled' THEN coalesce(was_due_at, started_at) ELSE finished_at END AS stopped_at,
+         (offered_as = '@paused' AND finished_at IS NULL) IS TRUE AS paused,
          CASE WHEN due_at > '9999-01-01Z' THEN '9999-01-01Z' ELSE due_at END AS due_at"
     };
 }
@@ -19,10 +21,14 @@ macro_rules! as_json {
 }
 
 mod actions;
+mod causes;
 mod fleet;
+mod fleet_actions;
 mod listing;
 mod story;
 
+pub(crate) use actions::Acted;
+pub(crate) use causes::{Cause, Clues};
 pub(crate) use fleet::DatabaseInfo;
 use serde::de::DeserializeOwned;
 pub(crate) use story::{Awaited, Blockers, FaultRow, RunRow, StepRow};
@@ -36,5 +42,19 @@ impl Store {
     async fn read<T: DeserializeOwned>(&self, query: impl Fn() -> Statement) -> sqlx::Result<Vec<T>> {
         let rows = self.retry_briefly(|| self.admin.column::<String>(BULK_TIMEOUT, query().persistent(false))).await?;
         rows.iter().map(|row| serde_json::from_str(row).map_err(|why| sqlx::Error::Decode(why.into()))).collect()
+    }
+
+    /// The same for a query that gives one row.
+    async fn read_one<T: DeserializeOwned>(&self, query: impl Fn() -> Statement) -> sqlx::Result<T> {
+        self.read(query).await?.pop().ok_or(sqlx::Error::RowNotFound)
+    }
+
+    /// The database's time, in microseconds since 1970. Unlike [`now`](Self::now), this does not wait behind a worker's statements.
+    pub async fn read_time(&self) -> sqlx::Result<i64> {
+        self.read_one(|| self.query("SELECT durable.micros(durable.now())::text")).await
+    }
+
+    async fn is_on_citus(&self) -> sqlx::Result<bool> {
+        self.read_one(|| self.query("SELECT durable.is_distributed()::text")).await
     }
 }

@@ -67,6 +67,10 @@ impl Session {
         }
     }
 
+    pub async fn ping(&mut self) -> sqlx::Result<()> {
+        self.connection.as_mut().ok_or(sqlx::Error::PoolClosed)?.ping().await
+    }
+
     /// Runs `query`, and then the others in the same transaction. Returns the rows of all.
     pub async fn fetch_all(
         &mut self,

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Lease;
@@ -71,6 +72,7 @@ struct Call {
     is_cut_short: bool,
     /// The connection of its run's previous tx step. Only the first call in a queue keeps that, until it joins a batch.
     reusable: Option<Reusable>,
+    interrupt: CancellationToken,
     answer: oneshot::Sender<Answer>,
 }
 
@@ -80,9 +82,9 @@ impl Call {
         let _ = answer.send(Answer { verdict, number, open, is_cut_short, reusable });
     }
 
-    /// Whether its workflow has dropped it, or its pass has ended.
+    /// Whether its workflow has dropped it, an operator has interrupted it, or its pass has ended.
     fn is_dropped(&self) -> bool {
-        self.request.dropped.is_cancelled() || self.answer.is_closed()
+        self.request.dropped.is_cancelled() || self.interrupt.is_cancelled() || self.answer.is_closed()
     }
 
     fn attempt(&self) -> Attempt {
@@ -130,6 +132,7 @@ pub(super) fn submit(
     request: &Request,
     batched: &Arc<BatchedCall>,
     attempt: u32,
+    interrupt: CancellationToken,
 ) -> oneshot::Receiver<Answer> {
     let (run, batcher, (answer, answered)) = (&pass.run, &pass.worker.batcher, oneshot::channel());
     let context_matters = batched.takes_context || !run.environment.hooks.is_empty() || spec.isolation.is_none();
@@ -151,6 +154,7 @@ pub(super) fn submit(
         number: None,
         is_cut_short: false,
         reusable: pass.reusable.lock().take().filter(|_| spec.isolation.is_some()),
+        interrupt,
         answer,
     };
     match batcher.queues.lock().entry(key) {

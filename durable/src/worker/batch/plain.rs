@@ -18,11 +18,15 @@ impl Queue {
         unless_crashed(&calls, Moment::BeforeEffect).await;
         let ended = tokio::select! {
             biased;
-            ended = run_batch(&self.environment, &batched, &attempts, None, &phase) => ended,
-            failure = self.time_out(&phase) => Err(AttemptFailure::retryable(failure)),
-            () = until(|| calls.iter().all(Call::is_dropped)) => return,
+            ended = run_batch(&self.environment, &batched, &attempts, None, &phase) => Some(ended),
+            failure = self.time_out(&phase) => Some(Err(AttemptFailure::retryable(failure))),
+            () = until(|| calls.iter().all(Call::is_dropped) || calls.iter().any(|call| call.interrupt.is_cancelled())) => None,
         };
         drop(turn);
+        // The body cannot go on without one of its calls. So to interrupt one is to make them all again, as a crash would.
+        let Some(ended) = ended else {
+            return calls.into_iter().for_each(|call| Call { is_cut_short: true, ..call }.answer(Verdict::Again, None));
+        };
         unless_crashed(&calls, Moment::AfterEffect).await;
         match ended {
             Ok(reports) => calls.into_iter().zip(reports).for_each(|(call, it)| call.answer(Verdict::Ended(it), None)),

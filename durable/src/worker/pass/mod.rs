@@ -22,13 +22,14 @@ pub(super) use ending::Early;
 pub(super) use residency::Residency;
 use status::{Shown, ShownStatus};
 
+use super::long_attempts::UnderWay;
 use super::registry::Registered;
 use super::tx_permits::Reusable;
 use super::wake::PassWaker;
 use super::{Lease, Worker};
 use crate::Ctx;
 use crate::model::{Claim, Fence, Loaded, Release};
-use crate::replay::History;
+use crate::replay::{History, Request};
 use crate::store::{Fault, GaveUp};
 use crate::workflow::{ActiveRun, MayBegin};
 
@@ -145,14 +146,46 @@ impl Pass<'_> {
         Idle(&self.activity, until)
     }
 
-    /// Whether no new effect may begin.
-    pub fn is_halting(&self) -> bool {
-        self.must_release() || self.run.replay.stall_reason().is_some() || self.waker.is_lost()
+    /// Lets operators see and interrupt an execution of this step, if it takes long.
+    pub fn begin_execution(&self, request: &Request, attempt: u32) -> UnderWay<'_> {
+        self.waker.executions.begin(request, attempt)
     }
 
-    /// Whether the run must be released unfinished, because the worker is shutting down or the queue has no slot.
-    fn must_release(&self) -> bool {
+    /// Whether no new effect may begin.
+    pub fn is_halting(&self) -> bool {
+        self.is_paused() || self.is_ending()
+    }
+
+    /// Unlike every other reason to halt, this may go away again while the pass waits for a step that is under way.
+    pub fn is_paused(&self) -> bool {
+        self.waker.is_paused()
+    }
+
+    fn is_ending(&self) -> bool {
+        self.has_no_place() || self.run.replay.stall_reason().is_some() || self.waker.is_lost()
+    }
+
+    /// Whether the worker is shutting down, or the queue has no slot for the run.
+    fn has_no_place(&self) -> bool {
         self.worker.draining.is_cancelled() || self.status.shown() == Shown::NoQueueSlot
+    }
+
+    /// Whether the run must be released unfinished.
+    fn must_release(&self) -> bool {
+        self.is_paused() || self.has_no_place()
+    }
+
+    /// Waits until the lease is good and the run is not paused. Never returns if the pass is ending.
+    pub async fn until_allowed(&self) {
+        loop {
+            self.lease.confirmed().await;
+            if self.is_ending() {
+                return std::future::pending().await;
+            } else if !self.is_paused() {
+                return;
+            }
+            Box::pin(self.waker.until_unpaused()).await;
+        }
     }
 
     /// Notes that this worker no longer holds the run, after a statement has found the fence stale.

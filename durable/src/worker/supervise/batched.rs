@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::execution::interruption;
 use super::{Attempted, Done, Supervisor};
 use crate::model::{Content, Spec};
 use crate::replay::{Outcome, Task};
@@ -27,7 +28,9 @@ impl Supervisor<'_> {
         for _ in 0..MOST_BATCHES {
             self.begin_work().await?;
             self.began = Instant::now();
-            let answered = batch::submit(self.pass, spec, &self.request, &call, self.attempt);
+            let under_way = self.pass.begin_execution(&self.request, self.attempt);
+            let interrupt = &under_way.interrupt;
+            let answered = batch::submit(self.pass, spec, &self.request, &call, self.attempt, interrupt.clone());
             // A tx step waits even if it is dropped, since its batch may have given it a number.
             let answer =
                 if spec.isolation.is_some() { Ok(answered.await) } else { self.unless_dropped(answered).await };
@@ -53,6 +56,7 @@ impl Supervisor<'_> {
                     self.measure(spec, &report);
                     return self.interpret_report(report);
                 }
+                _ if interrupt.is_cancelled() => return self.interrupted(spec),
                 Verdict::Again => self.set_working(false),
                 Verdict::Alone(turn) => {
                     (_turn, *self.pass.reusable.lock()) = (turn, reusable);
@@ -62,5 +66,12 @@ impl Supervisor<'_> {
         }
         self.set_working(false);
         self.attempt_alone(spec).await
+    }
+
+    fn interrupted(&mut self, spec: &Spec) -> Result<Attempted, Done> {
+        let report = interruption();
+        self.was_interrupted = true;
+        self.measure(spec, &report);
+        self.interpret_report(report)
     }
 }

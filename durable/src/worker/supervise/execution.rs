@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use super::half_open::CHECK_INTERVAL;
 use super::{Done, Supervisor};
@@ -34,18 +35,21 @@ impl Supervisor<'_> {
         let (blocked, writes) = spec.timeout.or(spec.heartbeat).map(|_| watch::channel(Blocked::default())).unzip();
         let (attempt, timing, may_begin) = (self.attempt, self.request.timing, self.pass.may_begin.clone());
         self.began = Instant::now();
+        let under_way = self.pass.begin_execution(&self.request, attempt);
         run.replay.grant(op, Some(Grant { attempt, timing, tx, blocked, reply, phase, may_begin }));
         let (report, is_withdrawn) = tokio::select! {
             biased;
             report = report => (report.ok(), false),
             report = self.time_out(spec.timeout.zip(writes.clone()), phases.clone(), tag) => (Some(report), true),
             report = until_silent(spec.heartbeat.zip(writes), phases.clone()) => (Some(report), true),
+            () = until_interrupted(&under_way.interrupt, &phases) => (Some(interruption()), true),
             () = self.until_not_polled(&phases, tag.is_some()) => (Some(Report::NotPolled), true),
             report = self.until_half_open(&phases, watched) => (Some(report), true),
         };
         if is_withdrawn {
             run.replay.grant(op, None);
         }
+        self.was_interrupted = is_withdrawn && under_way.interrupt.is_cancelled();
         self.has_run_body = *phases.borrow() >= Phase::Body;
         report.inspect(|report| self.measure(spec, report))
     }
@@ -139,6 +143,20 @@ impl Supervisor<'_> {
         let factor = 1 + self.pass.run.replay.open_operations() / OPERATIONS_PER_INTERVAL;
         sleep(interval * u32::try_from(factor).unwrap_or(u32::MAX)).await;
     }
+}
+
+/// Returns when an operator has interrupted the body. A step that is committing is left to finish.
+async fn until_interrupted(interrupt: &CancellationToken, phases: &watch::Receiver<Phase>) {
+    interrupt.cancelled().await;
+    let _ = phases.clone().wait_for(|phase| *phase >= Phase::Body).await;
+    if *phases.borrow() != Phase::Body {
+        pending().await
+    }
+}
+
+pub(super) fn interruption() -> Report {
+    let failure = Failure::new(FailureKind::Interrupted, "an operator interrupted the attempt");
+    Report::Failed(AttemptFailure::retryable(failure))
 }
 
 /// Returns when this much time has passed in which the step was not blocked, with the writes as they then stand.

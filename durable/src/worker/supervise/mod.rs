@@ -42,6 +42,8 @@ struct Supervisor<'p> {
     woken: Option<watch::Receiver<()>>,
     /// Whether the latest execution got as far as the step's body.
     has_run_body: bool,
+    /// Whether an operator has interrupted the latest attempt.
+    was_interrupted: bool,
     /// What says in the database that the attempt at an at-most-once step has begun.
     beginning: Option<Beginning>,
 }
@@ -59,9 +61,20 @@ enum Attempted {
 pub(super) fn supervise<'p>(pass: &'p Pass<'p>, request: Request) -> BoxFuture<'p, ()> {
     let attempt = request.retrying.failed_attempts.saturating_add(1);
     pass.activity.lock().engine_tasks += usize::from(!matches!(request.task, Task::Step(..)));
-    let (began, (working, has_token, woken, has_run_body, beginning)) = (Instant::now(), Default::default());
-    let mut supervisor =
-        Supervisor { pass, request, attempt, began, working, has_token, woken, has_run_body, beginning };
+    let (began, (working, has_token, woken, has_run_body, was_interrupted, beginning)) =
+        (Instant::now(), Default::default());
+    let mut supervisor = Supervisor {
+        pass,
+        request,
+        attempt,
+        began,
+        working,
+        has_token,
+        woken,
+        has_run_body,
+        was_interrupted,
+        beginning,
+    };
     Box::pin(async move {
         let _: Result<(), Done> = supervisor.run().await;
     })
@@ -133,6 +146,8 @@ impl<'p> Supervisor<'p> {
                     self.interpret_substitute(spec, result)
                 }
             };
+            // An interruption takes the place of a worker's restart, so it never uses up a step's last attempt.
+            let has_attempts_left = std::mem::take(&mut self.was_interrupted) || self.counted_attempt() <= spec.retries;
             match attempted {
                 // The step has stopped because it saw the cancellation. The pass records the cancellation as the step's
                 // failure, so that the workflow does not receive it a second time.
@@ -146,7 +161,7 @@ impl<'p> Supervisor<'p> {
                 }
                 Attempted::Failed(AttemptFailure { failure, may_retry: true })
                     if !failure.is_permanent()
-                        && self.counted_attempt() <= spec.retries
+                        && has_attempts_left
                         && (!spec.at_most_once || failure.kind() == FailureKind::Error) =>
                 {
                     self.take_back_beginning().await?;
@@ -261,15 +276,8 @@ impl<'p> Supervisor<'p> {
         Ok(())
     }
 
-    /// Waits until the lease is good. If the pass is halting, waits until the step or the pass is dropped.
     async fn until_allowed(&self) -> Result<(), Done> {
-        let allowed = async {
-            self.pass.lease.confirmed().await;
-            if self.pass.is_halting() {
-                pending::<()>().await;
-            }
-        };
-        self.unless_dropped(allowed).await
+        self.unless_dropped(self.pass.until_allowed()).await
     }
 
     fn set_working(&mut self, working: bool) {

@@ -38,12 +38,18 @@ impl<'p> Supervisor<'p> {
     async fn transact(&mut self, spec: &StepSpec, isolation: Isolation, repeats: u32) -> Result<Report, Done> {
         let pass = self.pass;
         let _run_permit = self.unless_dropped(pass.open_transactions.acquire()).await?;
-        let reusable = pass.reusable.lock().take();
-        let (tx_connection, worker_permit) = match self.unless_dropped(pass.worker.tx_permits.take(reusable)).await? {
-            Ok(taken) => taken,
-            Err(error) => {
-                let fault = Fault::new(FaultKind::Other, format_args!("it got no connection from the pool: {error}"));
-                return Ok(Report::Interrupted(fault));
+        // A paused run may stay in memory for long, and must not keep a connection from other runs.
+        let (tx_connection, worker_permit) = loop {
+            self.until_allowed().await?;
+            let reusable = pass.reusable.lock().take();
+            match self.unless_dropped(pass.worker.tx_permits.take(reusable)).await? {
+                Ok(_) if pass.is_paused() => {}
+                Ok(taken) => break taken,
+                Err(error) => {
+                    let fault =
+                        Fault::new(FaultKind::Other, format_args!("it got no connection from the pool: {error}"));
+                    return Ok(Report::Interrupted(fault));
+                }
             }
         };
         if let Some(wait) = self.take_rate_token().await? {

@@ -1,14 +1,20 @@
 //! The command's arguments. clap prints their doc comments as the help.
 
+mod filter;
+mod fleet;
+
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
+use uuid::Uuid;
 
-use super::input;
-use crate::Status;
-use crate::admin::{Cursor, Filter, Operator, Timestamp};
+pub use filter::FilterArgs;
+pub use fleet::{BulkAction, Named, QueueAction, ScheduleAction, WorkflowAction};
+
+use super::problem::Problem;
+use crate::admin::{Cursor, Operator};
 use crate::model::duration::parse_duration;
 use crate::model::tags;
 
@@ -44,6 +50,10 @@ pub enum Command {
     List(List),
     /// Count runs by workflow, queue and status
     Count(FilterArgs),
+    /// Group the failed and the stalled runs by step and cause
+    Problems(FilterArgs),
+    /// List the steps that have been running for over a second, the oldest first
+    Running,
     /// Show a run's story, and why it is not running
     Show(Show),
     /// Print a run's input, or another of its values
@@ -60,6 +70,11 @@ pub enum Command {
     Request(Request),
     /// Complete a callback by its token
     Complete(Complete),
+    /// List the workflows, or pause all the runs of one
+    Workflows {
+        #[command(subcommand)]
+        action: Option<WorkflowAction>,
+    },
     /// List the queues, or pause one
     Queues {
         #[command(subcommand)]
@@ -70,6 +85,15 @@ pub enum Command {
         #[command(subcommand)]
         action: Option<ScheduleAction>,
     },
+    /// List the rate limits for steps
+    RateLimits,
+    /// List the bulk actions and what was done to workflows, queues and schedules, or stop a bulk action
+    Actions {
+        #[command(subcommand)]
+        action: Option<BulkAction>,
+    },
+    /// Print the gauges for the fleet, in the format of Prometheus
+    Gauges,
     /// List the workers
     Workers,
     /// Check the schema, privileges, unserved runs, dead rows and the oldest transaction
@@ -102,7 +126,13 @@ pub enum Act {
     #[command(
         override_usage = "durable supply [OPTIONS] <ID> <KEY> <JSON>\n       durable supply [OPTIONS] <FILTER> <KEY> <JSON>"
     )]
-    Supply(WithValue),
+    Supply {
+        /// Accept a key that seems mistyped, for a step that the run has yet to reach
+        #[arg(long)]
+        ahead: bool,
+        #[command(flatten)]
+        given: WithValue,
+    },
     /// Replace a run with a new one that repeats a step and those that depend on it
     Fork {
         /// The key of the first step to run again
@@ -122,56 +152,39 @@ pub enum Act {
         override_usage = "durable signal [OPTIONS] <ID> <NAME> [JSON]\n       durable signal [OPTIONS] <FILTER> <NAME> [JSON]"
     )]
     Signal(WithValue),
+    /// Stop a run before its next step
+    Pause(OnRuns),
+    /// End a run's pause
+    Unpause(OnRuns),
+    /// Cut short the attempts that a run is stuck in, so that they are made again
+    Interrupt {
+        /// Only the attempt at the step with this key
+        #[arg(long, value_name = "KEY")]
+        step: Option<String>,
+        #[command(flatten)]
+        on: OnRuns,
+    },
+    /// Give a run a tag
+    Tag {
+        /// The tag to set
+        #[arg(value_name = "KEY=VALUE", value_parser = tags::parse)]
+        pair: (String, String),
+        #[command(flatten)]
+        on: OnRuns,
+    },
+    /// Remove a run's tag
+    Untag {
+        /// The tag's key
+        key: String,
+        #[command(flatten)]
+        on: OnRuns,
+    },
     /// Ask a run to stop, and to compensate
     Cancel(OnRuns),
     /// Stop a run outright, with no compensation
     Terminate(OnRuns),
     /// Delete a run and its data, terminating it if need be
     Delete(OnRuns),
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Filter")]
-pub struct FilterArgs {
-    /// Only runs with one of these statuses
-    #[arg(short, long, value_delimiter = ',', value_parser = statuses())]
-    status: Vec<Status>,
-    /// Only runs of this workflow
-    #[arg(short, long, value_name = "NAME")]
-    workflow: Option<String>,
-    /// Only runs in this queue
-    #[arg(short, long, value_name = "NAME")]
-    queue: Option<String>,
-    /// Only runs with this tag. Give it again to require another too
-    #[arg(short, long, value_name = "KEY=VALUE", value_parser = tags::parse)]
-    tag: Vec<(String, String)>,
-    /// Only runs whose id begins with this, in the order of their ids
-    #[arg(short, long, value_name = "TEXT")]
-    prefix: Option<String>,
-    /// Only runs created since then: 2h (ago), 2030-01-31 (UTC) or 2030-01-31T09:00+01:00
-    #[arg(long, value_name = "TIME", value_parser = input::time)]
-    since: Option<Timestamp>,
-    /// Only runs created before then
-    #[arg(long, value_name = "TIME", value_parser = input::time)]
-    before: Option<Timestamp>,
-}
-
-fn statuses() -> impl TypedValueParser<Value = Status> {
-    static KNOWN: [Status; 7] = Status::KNOWN;
-    PossibleValuesParser::new(KNOWN.iter().map(Status::as_str)).map(|status| Status::parse(&status))
-}
-
-impl FilterArgs {
-    pub fn build(&self) -> Filter {
-        let [since, before] = [self.since, self.before].map(|time| time.map(|time| time.as_microsecond().max(0)));
-        let (workflow, queue, id_prefix) = (self.workflow.clone(), self.queue.clone(), self.prefix.clone());
-        Filter { statuses: self.status.clone(), workflow, queue, id_prefix, tags: self.tag.clone(), since, before }
-    }
-
-    /// Returns the filter, or `None` if no filter option was given.
-    pub fn given(&self) -> Option<Filter> {
-        Some(self.build()).filter(|filter| *filter != Filter::new())
-    }
 }
 
 #[derive(Args)]
@@ -212,6 +225,9 @@ pub struct List {
     /// Go on from where another listing ended
     #[arg(long, value_name = "CURSOR")]
     pub after: Option<Cursor>,
+    /// List only runs that have finished or stalled, in order of when they did
+    #[arg(long)]
+    pub stopped: bool,
     #[command(flatten)]
     pub filter: FilterArgs,
 }
@@ -226,6 +242,15 @@ pub struct Show {
     /// Show every step, not only the last 500
     #[arg(long)]
     pub all: bool,
+    /// Show only the steps whose key has this text in it
+    #[arg(long, value_name = "TEXT")]
+    pub step: Option<String>,
+    /// Show only the steps that have failed, or are failing
+    #[arg(long)]
+    pub failed: bool,
+    /// Show the steps of a history that the run kept when it continued as new
+    #[arg(long, value_name = "RUN_ID")]
+    pub past: Option<Uuid>,
 }
 
 #[derive(Args)]
@@ -241,6 +266,12 @@ pub struct Payload {
     /// The payload of the message with this number
     #[arg(long, group = "which", value_name = "NUMBER")]
     pub message: Option<u64>,
+    /// The answer to the request with this number
+    #[arg(long, group = "which", value_name = "NUMBER")]
+    pub answer: Option<u64>,
+    /// The latest progress on this topic
+    #[arg(long, group = "which", value_name = "TOPIC")]
+    pub progress: Option<String>,
 }
 
 #[derive(Args)]
@@ -300,18 +331,35 @@ pub struct ActionOptions {
 
 #[derive(Args)]
 pub struct Author {
-    /// Why, to be recorded on the run
+    /// Why, for the record
     #[arg(short, long, value_name = "TEXT")]
     reason: Option<String>,
-    /// Who, to be recorded on the run [default: user@host]
+    /// Who, for the record [default: user@host]
     #[arg(long, env = "DURABLE_OPERATOR", value_name = "NAME")]
     by: Option<String>,
+    /// Makes the command safe to repeat: under one key, the same action is done once
+    #[arg(long, value_name = "KEY")]
+    dedupe_key: Option<String>,
 }
 
 impl Author {
     pub fn operator(&self) -> Operator {
         let reason = self.reason.clone().filter(|reason| !reason.is_empty());
-        Operator { name: self.by.clone().unwrap_or_else(local_user), reason }
+        Operator { name: self.by.clone().unwrap_or_else(local_user), reason, dedupe_key: Some(self.key().to_owned()) }
+    }
+
+    /// An action has a key even if the user gave none, since only afterwards does it turn out that its answer is lost.
+    pub fn key(&self) -> &str {
+        static OF_THIS_PROCESS: LazyLock<String> = LazyLock::new(|| Uuid::new_v4().simple().to_string());
+        self.dedupe_key.as_deref().unwrap_or_else(|| &OF_THIS_PROCESS)
+    }
+
+    /// Says how to repeat an action, if the database failed after it may have been done.
+    pub fn in_doubt(&self, problem: impl Into<Problem>) -> Problem {
+        problem.into().if_database(&format!(
+            ". It may have been done. To repeat the command safely, add --dedupe-key {}",
+            self.key()
+        ))
     }
 }
 
@@ -349,44 +397,6 @@ pub struct Start {
     pub deadline: Option<Duration>,
     #[command(flatten)]
     pub author: Author,
-}
-
-#[derive(Subcommand)]
-pub enum QueueAction {
-    /// Stop all workers from taking its runs
-    Pause { name: String },
-    /// End a pause
-    Unpause { name: String },
-}
-
-#[derive(Subcommand)]
-pub enum ScheduleAction {
-    /// Stop its ticks
-    Pause { name: String },
-    /// Go on with the next tick from now
-    Unpause { name: String },
-    /// Start an extra run now
-    Trigger { name: String },
-    /// Start a run for each past tick that has none
-    Backfill {
-        name: String,
-        /// The first time to cover
-        #[arg(long, value_name = "TIME", value_parser = input::time)]
-        since: Timestamp,
-        /// The first time not to cover [default: now]
-        #[arg(long, value_name = "TIME", value_parser = input::time)]
-        before: Option<Timestamp>,
-        /// Do not ask first
-        #[arg(short, long)]
-        yes: bool,
-    },
-    /// Delete it. Its runs go on
-    Delete {
-        name: String,
-        /// Do not ask first
-        #[arg(short, long)]
-        yes: bool,
-    },
 }
 
 #[derive(Args)]
