@@ -60,13 +60,13 @@ onPage("in a long run, the step that failed is named, and any step can be found"
   assert.match(await page.locator(".notice").innerText(), /The step "shelf\/3\/count" failed: the shelf is missing/);
   assert.ok(!(await steps()).includes("shelf/3/count"));
   await page.getByRole("link", { name: "Failures" }).click();
-  await page.locator('[data-step="shelf/3/count"]').waitFor();
+  await page.locator('.row[data-step="shelf/3/count"]').waitFor();
   assert.deepEqual(await steps(), ["shelf/3/count"]);
   await page.getByRole("link", { name: "All steps" }).click();
   await page.getByRole("link", { name: "Earlier steps" }).waitFor();
   await page.getByLabel("Find a step by its key").fill("/117/");
   await page.keyboard.press("Enter");
-  await page.locator('[data-step="shelf/117/count"]').waitFor();
+  await page.locator('.row[data-step="shelf/117/count"]').waitFor();
   assert.deepEqual(await steps(), ["shelf/117/count"]);
   await shoot(page, "search");
 });

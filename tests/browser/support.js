@@ -42,7 +42,7 @@ export function onPage(name, work, options = {}) {
   test(name, { timeout: 120_000 }, async () => {
     const context = await browser.newContext({ viewport: { width: 1280, height: 800 }, ...options });
     const [page, faults] = [await context.newPage(), []];
-    page.setDefaultTimeout(Number(process.env.PATIENCE_MS ?? 60_000));
+    page.setDefaultTimeout(60_000);
     page.on("pageerror", (error) => faults.push(error.message));
     page.on("console", (message) => message.text().includes("Content Security Policy") && faults.push(message.text()));
     page.on("request", (request) => new URL(request.url()).hostname === "127.0.0.1" || faults.push(request.url()));

@@ -181,6 +181,8 @@ async fn a_resend_succeeds_and_starts_nothing_if_its_signal_has_finished_the_run
         let proxy = Proxy::to(world.url()).await;
         let client = world.engine_on(proxy.pool()).launch().await.unwrap();
         let run = cart::start(&engine, id, 1).dedupe_key("key").await.unwrap();
+        // A start that met the worker's write of the run could time out on its lock. The reply that is lost would then be an error.
+        world.until_suspended(id).await;
         let start = add(&client, joins_as, 1, "last item");
         let start = if id == joins_as { start } else { start.dedupe_key("key") };
         proxy.lose_reply_to(commit);

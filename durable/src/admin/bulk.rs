@@ -182,7 +182,7 @@ impl<'a> Bulk<'a> {
             return Err(Error::invalid("number of runs per second", "must be more than zero"));
         }
         if let Runs::Matching(filter) = &mut self.plan.runs {
-            **filter = filter.clone().as_of(self.plan.admin.store()?.read_time().await?);
+            **filter = filter.clone().fixed_at(self.plan.admin.store()?.read_time().await?);
         }
         if self.plan.is_dry_run { Ok(()) } else { self.plan.record(id).await }
     }

@@ -41,8 +41,13 @@ impl Admin {
             return Ok(String::new());
         };
         let story = self.story_without(id, key).await?;
-        Ok(story
-            .map_or_else(String::new, |story| offer(key, &story.stuck_at, story.steps.iter().map(|step| &step.key))))
+        Ok(story.map_or_else(String::new, |story| {
+            offer(
+                key,
+                if action.name() == "fork" { &[] } else { &story.stuck_at },
+                story.steps.iter().map(|step| &step.key),
+            )
+        }))
     }
 
     /// The run's story, unless the run is gone or has a step with this key.

@@ -158,7 +158,7 @@ impl Task {
 
     async fn on_filter(&self, filter: Filter) -> Result {
         // The user confirms a count, so runs that come to match after it must be left out.
-        let filter = filter.as_of(self.admin.engine().store().read_time().await.map_err(Error::from)?);
+        let filter = filter.fixed_at(self.admin.engine().store().read_time().await.map_err(Error::from)?);
         let runs = self.admin.count(&filter).await?;
         if runs == 0 {
             return self.print_summary(Tally::default());

@@ -48,7 +48,7 @@ impl Runs {
         Ok(match self {
             Self::Named { ids } => (admin.act_on_ids(ids.clone(), action, by), None),
             Self::Matching { filter } => {
-                let filter = search::parse(filter.clone())?.0.as_of(as_of);
+                let filter = search::parse(filter.clone())?.0.fixed_at(as_of);
                 (admin.act_on(&filter, action, by), Some(filter))
             }
         })

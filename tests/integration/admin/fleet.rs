@@ -80,7 +80,7 @@ async fn the_gauges_give_the_backlog_and_what_is_stalled_unserved_or_paused() {
     admin.act("asleep", &Action::pause(), &by()).await.unwrap();
     script::start(&engine, "due", String::new()).await.unwrap();
     script::start(&engine, "delayed", String::new()).delay(HOUR).await.unwrap();
-    world.sql("UPDATE durable.runs SET due_at = due_at - interval '10 min' WHERE id = 'due'").await;
+    world.sql("UPDATE durable.runs SET due_at = now() - interval '10 min' WHERE id = 'due'").await;
 
     for (name, of_errand, of_script) in
         [("backlog", 0.0, 1.0), ("stalled", 1.0, 0.0), ("unserved", 0.0, 2.0), ("paused", 1.0, 0.0)]

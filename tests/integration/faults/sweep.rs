@@ -267,7 +267,7 @@ async fn sweep(one_in: usize) {
         "continue_run",
         "end_children",
         "drain_and_look",
-        "read_wakes",
+        "read_held_runs",
     ] {
         assert!(statements.iter().any(|sql| sql.contains(part)), "the tour has no {part}: {statements:#?}");
     }

@@ -87,7 +87,7 @@ pub enum Command {
     },
     /// List the rate limits for steps
     RateLimits,
-    /// List the bulk actions and what was done to workflows, queues and schedules, or stop a bulk action
+    /// List what was done in bulk or to the fleet, or stop a bulk action
     Actions {
         #[command(subcommand)]
         action: Option<BulkAction>,

@@ -15,9 +15,9 @@ export function bulkBar() {
   return h(
     "div.bulk",
     {},
-    button("Select all on this page", { do: "select" }, ".link"),
-    h("span.faint.unselected", {}, "With all runs that match:"),
-    h("span.selected", {}, "With the selected runs:"),
+    button("Select all", { do: "select" }, ".link"),
+    h("span.faint.unselected", {}, "All that match:"),
+    h("span.selected", {}, "The selected:"),
     ACTIONS.map((action) => button(capitalised(action) + "…", { do: "bulk", action }, isDangerous(action) ? ".link.danger" : ".link")),
   );
 }

@@ -14,7 +14,7 @@ import { update } from "./update.js";
 
 const [EVERY_MS, LONGEST_PAUSE_MS] = [2000, 15_000];
 /** The page counts as stale once a refresh has taken this long. */
-const STALE_AFTER_MS = 6000;
+const STALE_AFTER_MS = 5000;
 /** For how long after the pointer or the keyboard was last used the rows stay in place. */
 const HOLD_MS = 30_000;
 /** @type {Map<string, Page>} */

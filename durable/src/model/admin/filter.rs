@@ -111,7 +111,7 @@ impl Filter {
 
     /// Leaves out the runs that are created from this time on and, if it admits only runs that have stopped, those that stop from then on.
     /// It also spells out the statuses that are implied, so that an action can check them.
-    pub(crate) fn as_of(mut self, now: i64) -> Self {
+    pub(crate) fn fixed_at(mut self, now: i64) -> Self {
         let earlier = |before: Option<i64>| Some(before.map_or(now, |before| before.min(now)));
         self.before = earlier(self.before);
         if self.statuses.is_empty() && self.stopped.is_some() {

@@ -13,6 +13,7 @@ impl Store {
         self.read(|| self.query(sql).bind(most as i64)).await
     }
 
+    #[cfg(feature = "dashboard")]
     pub async fn find_fleet_action(&self, id: Uuid) -> sqlx::Result<Option<FleetAction>> {
         Ok(self
             .read(|| self.query(as_json!("SELECT * FROM durable.fleet_actions WHERE id = $1")).bind(id))
