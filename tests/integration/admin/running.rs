@@ -31,6 +31,7 @@ async fn call(#[attempt] attempt: &Attempt) -> Result<(), Failure> {
 #[tx_step(retries = 0, backoff = "1ms")]
 async fn book(tx: &mut PgConnection, #[attempt] attempt: &Attempt) -> sqlx::Result<()> {
     Outside::note_in(&mut *tx, attempt, "booked").await?;
+    sqlx::query("SET LOCAL statement_timeout = 0").execute(&mut *tx).await?;
     sqlx::query("SELECT pg_sleep(3600) WHERE $1").bind(attempt.number() == 1).execute(tx).await.map(drop)
 }
 
