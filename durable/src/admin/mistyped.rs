@@ -12,7 +12,7 @@ impl Admin {
     /// Why not to supply a value to an unfinished run, where one under a wrong key would be accepted and never used.
     ///
     /// A value may be meant for a step that the run has yet to reach, and nothing says which those are. So a key is refused only if no
-    /// step has its name, or if the run is stuck at a step of that name in another branch or round.
+    /// step has its name, or if the run is stuck at a step of that name and the key is not a later round of it.
     pub(super) async fn refuse_mistyped(&self, id: &str, action: &Action) -> Result<Option<String>, Error> {
         let Some(key) = action.subject.as_deref().filter(|_| action.name() == "supply" && !action.is_ahead) else {
             return Ok(None);
@@ -26,7 +26,8 @@ impl Admin {
             true => story.stuck_at.iter().all(|other| likeness(key, other) < LEAST_LIKENESS),
             false => names.iter().chain(story.steps.iter().map(|step| &step.key)).any(has_name),
         };
-        if is_known && !story.stuck_at.iter().any(has_name) {
+        let comes_later = story.stuck_at.iter().any(|stuck| is_later_round(key, stuck));
+        if comes_later || is_known && !story.stuck_at.iter().any(has_name) {
             return Ok(None);
         }
         let offer = offer(key, &story.stuck_at, names.iter());
@@ -60,6 +61,15 @@ impl Admin {
             story => Ok(Some(story?).filter(|story| story.steps.iter().all(|step| step.key != key))),
         }
     }
+}
+
+/// Whether a key is that of a later call of the same step, in the same branch.
+fn is_later_round(key: &str, other: &str) -> bool {
+    let round = |key: &str| {
+        let (path, name) = split(key);
+        key[path.len() + name.len()..].strip_prefix('#').map_or(Some(1), |round| round.parse::<u64>().ok())
+    };
+    split(key) == split(other) && round(key).zip(round(other)).is_some_and(|(round, other)| round > other)
 }
 
 fn likeness(a: &str, b: &str) -> f64 {

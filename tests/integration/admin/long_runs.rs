@@ -80,7 +80,8 @@ async fn a_mistyped_key_is_refused_with_the_keys_that_may_be_meant() {
     for (id, action, meant) in [
         ("stuck", supply("flakey"), "flaky"),
         ("stuck", supply("Flaky"), "flaky"),
-        ("stuck", supply("flaky#2"), "flaky"),
+        ("stuck", supply("flaky#1"), "flaky"),
+        ("stuck", supply("flaky#two"), "flaky"),
         ("stuck", supply("a/flaky"), "flaky"),
         ("stuck", supply("nothing like it"), "flaky"),
         ("stuck", Action::fork("plian"), "plain"),
@@ -92,7 +93,8 @@ async fn a_mistyped_key_is_refused_with_the_keys_that_may_be_meant() {
     assert_eq!(world.count("durable.actions").await, 0);
 
     // A step that the run has yet to reach can still be given its value.
-    admin.act("stuck", &supply("flaky#2").ahead(), &by()).await.unwrap();
+    admin.act("stuck", &supply("flaky#2"), &by()).await.unwrap();
+    admin.act("stuck", &supply("a/flaky").ahead(), &by()).await.unwrap();
     admin.act("waiting", &supply("ship"), &by()).await.unwrap();
     waiting.signal(WORD, "hello".to_owned()).await.unwrap();
     assert_eq!(soon(waiting.result()).await.unwrap(), "hello by hand");
