@@ -23,16 +23,36 @@ async fn another_engines_start_makes_an_idle_worker_look() {
     eventually(async || link.requests_with("looked-for") >= 8).await;
 }
 
-#[tokio::test]
-async fn notifications_are_coalesced_and_are_no_part_of_the_applications_transaction() {
-    let world = World::new().await;
+/// Listens where workers do, and also returns the name of that channel.
+async fn listen(world: &World) -> (PgListener, String) {
     let worker = world.worker::<script>().await;
     world.until_any(LISTENERS).await;
     let channel = world.texts(&format!("SELECT split_part(query, '\"', 2) FROM {LISTENERS}")).await.remove(0);
     worker.shutdown().await;
     let mut listener = PgListener::connect(world.url()).await.unwrap();
     listener.listen(&channel).await.unwrap();
+    (listener, channel)
+}
 
+#[tokio::test]
+async fn a_lone_start_is_announced_before_it_commits_and_notified_after() {
+    let world = World::new().await;
+    let ((mut listener, _), link) = (listen(&world).await, Proxy::to(world.url()).await);
+    let client = world.engine_on(link.pool()).launch().await.unwrap();
+    let insert = link.hold_request("the new run");
+    let start = tokio::spawn(script::start(&client, "the new run", String::new()).into_future());
+    // A worker of the first release ignores 16, and claims at 1.
+    while !soon(listener.recv()).await.unwrap().payload().starts_with("16 ") {}
+    insert.sprung().await;
+    insert.release();
+    soon(start).await.unwrap().unwrap();
+    assert!(soon(listener.recv()).await.unwrap().payload().starts_with("1 "));
+}
+
+#[tokio::test]
+async fn notifications_are_coalesced_and_are_no_part_of_the_applications_transaction() {
+    let world = World::new().await;
+    let (mut listener, channel) = listen(&world).await;
     let (client, mut tx) = (world.client().await, world.pool.begin().await.unwrap());
     script::start(&client, "uncommitted", String::new()).in_tx(&mut tx).await.unwrap();
     soon(listener.recv()).await.unwrap();

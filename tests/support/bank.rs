@@ -123,6 +123,9 @@ pub enum Mischief {
     LingerInStep,
     /// While it holds an account's row.
     LingerInTx,
+    HangInStep,
+    /// While it holds an account's row.
+    HangInTx,
 }
 
 const LINGER: Duration = Duration::from_millis(400);
@@ -156,6 +159,7 @@ async fn screen(
         (Some(Mischief::Panic), true) => std::panic::resume_unwind(Box::new("mischief")),
         (Some(Mischief::Abort), true) => std::process::abort(),
         (Some(Mischief::LingerInStep), true) => sleep(LINGER).await,
+        (Some(Mischief::HangInStep), true) => std::future::pending().await,
         // So that whatever the first worker still has on its way gets there first.
         (Some(Mischief::LingerInStep), false) => sleep(2 * LEASE).await,
         _ => {}
@@ -192,6 +196,7 @@ async fn post(
         Some(Mischief::Commit) => drop(tx.execute("COMMIT").await),
         Some(Mischief::Rollback) => drop(tx.execute("ROLLBACK").await),
         Some(Mischief::LingerInTx) => sleep(LINGER).await,
+        Some(Mischief::HangInTx) => std::future::pending().await,
         _ => {}
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use super::{Action, Admin, Story};
 use crate::Error;
-use crate::replay::split;
+use crate::replay::{is_later_round, split};
 
 const MOST_OFFERED: usize = 5;
 /// A key that the run is not stuck at is offered only if it is at least this like the one that was typed, from 0 to 1.
@@ -61,15 +61,6 @@ impl Admin {
             story => Ok(Some(story?).filter(|story| story.steps.iter().all(|step| step.key != key))),
         }
     }
-}
-
-/// Whether a key is that of a later call of the same step, in the same branch.
-fn is_later_round(key: &str, other: &str) -> bool {
-    let round = |key: &str| {
-        let (path, name) = split(key);
-        key[path.len() + name.len()..].strip_prefix('#').map_or(Some(1), |round| round.parse::<u64>().ok())
-    };
-    split(key) == split(other) && round(key).zip(round(other)).is_some_and(|(round, other)| round > other)
 }
 
 fn likeness(a: &str, b: &str) -> f64 {

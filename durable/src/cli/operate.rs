@@ -6,7 +6,7 @@ use super::arguments::{BulkAction, Named, QueueAction, ScheduleAction, WorkflowA
 use super::problem::Result;
 use super::screen::{Cell, Screen, WARNING, cell, optional, seconds, styled, time};
 use crate::Error;
-use crate::admin::{Admin, FleetAction, Timestamp};
+use crate::admin::{Admin, FleetAction, QueueInfo, Timestamp, WorkflowInfo};
 
 fn state(paused: bool) -> Cell {
     if paused { styled("paused", WARNING) } else { cell("active") }
@@ -21,8 +21,8 @@ fn system_time(time: Timestamp) -> SystemTime {
 }
 
 pub async fn workflows(admin: &Admin, screen: Screen, action: Option<WorkflowAction>) -> Result {
-    let workflows = admin.workflows().await?;
     let Some(action) = action else {
+        let workflows = admin.workflows().await?;
         if screen.json {
             return screen.json(&workflows);
         }
@@ -54,15 +54,18 @@ pub async fn workflows(admin: &Admin, screen: Screen, action: Option<WorkflowAct
         }
     };
     done?;
-    if !workflows.iter().any(|workflow| workflow.name == *name) {
+    screen.done(&format!("The workflow {name:?} is {state}."))?;
+    // Counting can be slow, and must not hold up a pause.
+    let is_used = |it: &WorkflowInfo| it.workers > 0 || it.queued + it.running + it.waiting + it.stalled > 0;
+    if admin.workflows().await.is_ok_and(|all| !all.iter().any(|it| it.name == *name && is_used(it))) {
         screen.note("No live worker knows that workflow, and it has no unfinished runs. Check its name.");
     }
-    screen.done(&format!("The workflow {name:?} is {state}."))
+    Ok(())
 }
 
 pub async fn queues(admin: &Admin, screen: Screen, action: Option<QueueAction>) -> Result {
-    let queues = admin.queues().await?;
     let Some(action) = action else {
+        let queues = admin.queues().await?;
         if screen.json {
             return screen.json(&queues);
         }
@@ -87,10 +90,12 @@ pub async fn queues(admin: &Admin, screen: Screen, action: Option<QueueAction>) 
         QueueAction::Unpause(named) => (&named.name, queue(named).unpause().await, "active"),
     };
     done?;
-    if !queues.iter().any(|queue| queue.name == *name) {
-        screen.note("That queue had no limits and no unfinished runs. Check its name.");
+    screen.done(&format!("The queue {name:?} is {state}."))?;
+    let is_used = |it: &QueueInfo| !it.limits().is_empty() || it.queued + it.running + it.waiting + it.stalled > 0;
+    if admin.queues().await.is_ok_and(|all| !all.iter().any(|it| it.name == *name && is_used(it))) {
+        screen.note("That queue has no limits and no unfinished runs. Check its name.");
     }
-    screen.done(&format!("The queue {name:?} is {state}."))
+    Ok(())
 }
 
 pub async fn schedules(admin: &Admin, screen: Screen, action: Option<ScheduleAction>) -> Result {

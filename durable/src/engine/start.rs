@@ -250,16 +250,21 @@ impl<W: Workflow> fmt::Debug for Start<W> {
 }
 
 /// Inserts the run. If this engine's worker can begin it at once, it is inserted already claimed.
+///
+/// The less usual ways are boxed. They would make this future many times as large, and it is copied as it is spawned.
 async fn insert(engine: Engine, run: Arc<NewRun>) -> Result<(Found, Option<Completion>), Error> {
     let store = engine.store();
     if run.options != StartOptions::default() {
-        return queue(&engine, &run).await;
+        return Box::pin(queue(&engine, &run)).await;
     }
     let reservation = match run.placement.limit_key {
         None => engine.reserve(&run.name, Some(run.placement.queue())).await,
         Some(_) => None,
     };
     let worker = reservation.as_ref().map(|reservation| reservation.worker_id());
+    if worker.is_none() {
+        engine.client.wakeups.announce_start();
+    }
     let result = match store.write(&Arc::new(Write::Start { run: run.clone(), worker })).await {
         Ok(WriteResult::Claimed(token)) => {
             let (id, name, fresh_input) = (run.id.clone(), run.name.to_string(), Some(run.input.clone()));
@@ -285,12 +290,12 @@ async fn insert(engine: Engine, run: Arc<NewRun>) -> Result<(Found, Option<Compl
             // claim. It also frees the slot, since the retry may wait long for another transaction.
             drop(reservation);
             let write = Write::Start { run: run.clone(), worker: None };
-            store.retry_briefly(|| store.write_alone(&write)).await?
+            Box::pin(store.retry_briefly(|| store.write_alone(&write))).await?
         }
         Err(error) => return Err(error.into()),
     };
     if matches!(result, WriteResult::Duplicate) {
-        return queue(&engine, &run).await;
+        return Box::pin(queue(&engine, &run)).await;
     }
     engine.client.wakeups.broadcast(Wakeup::DUE);
     Ok((Found::made(&run), None))

@@ -88,6 +88,16 @@ pub(crate) fn split(key: &str) -> (&str, &str) {
     (path, last.split_once('#').map_or(last, |(name, _)| name))
 }
 
+/// Whether a key is that of a later call of the same step, in the same branch.
+#[cfg(feature = "admin")]
+pub(crate) fn is_later_round(key: &str, other: &str) -> bool {
+    let round = |key: &str| {
+        let (path, name) = split(key);
+        key[path.len() + name.len()..].strip_prefix('#').map_or(Some(1), |round| round.parse::<u64>().ok())
+    };
+    split(key) == split(other) && round(key).zip(round(other)).is_some_and(|(round, other)| round > other)
+}
+
 /// The paths of the branches that a key or a path is in, from the outermost, which is empty.
 pub(super) fn paths(key: &str) -> impl Iterator<Item = &str> {
     std::iter::once("").chain(key.match_indices('/').map(|(slash, _)| &key[..=slash]))

@@ -16,6 +16,8 @@ mod waits;
 
 pub(crate) use edits::{Forecast, Rules};
 pub(crate) use history::{Found, History, Outcome};
+#[cfg(feature = "admin")]
+pub(crate) use keys::is_later_round;
 pub(crate) use keys::{Keys, record_name, split};
 use order::Order;
 pub(crate) use state::{Call, Dropped, Event, LookAhead, OpId, PendingRecord, ReplayState, Request};

@@ -47,6 +47,14 @@ pub(crate) enum Write {
     },
 }
 
+/// Whether a [`Write`] inserts a run's row, only locks it, or updates it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Start,
+    Step,
+    Release,
+}
+
 /// Which attempt at which step a checkpoint or a failed attempt belongs to.
 pub(crate) struct StepWrite {
     pub fence: Arc<Fence>,
@@ -150,8 +158,12 @@ impl Write {
         }
     }
 
-    pub(super) fn is_start(&self) -> bool {
-        matches!(self, Self::Start { .. })
+    pub(super) fn kind(&self) -> Kind {
+        match self {
+            Self::Start { .. } => Kind::Start,
+            Self::Checkpoint { .. } | Self::FailedAttempt { .. } => Kind::Step,
+            Self::Release { .. } | Self::Last { .. } => Kind::Release,
+        }
     }
 
     fn worker(&self) -> Option<i64> {

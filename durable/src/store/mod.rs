@@ -57,6 +57,7 @@ pub(crate) mod tx_step;
 mod unrecorded;
 mod wakes;
 mod workers;
+mod write_queue;
 mod writer;
 
 use std::sync::Arc;

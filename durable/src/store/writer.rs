@@ -1,31 +1,26 @@
 //! Group commit: writes from many runs share one statement and one flush to disk.
 //!
-//! A writer task takes the writes that are queued, and never waits on a timer for more. When a batch fails, each caller
-//! sends its own write again alone, on another connection group. So a row that is bad or blocked neither fails the
-//! others nor holds them up.
+//! Two writer tasks take their batches from one [`WriteQueue`]. When a batch fails, each caller sends its own write again alone, on
+//! another connection group. So a row that is bad or blocked neither fails the others nor holds them up.
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use sqlx::FromRow;
-use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
+use super::batch::Kind;
 use super::connections::{BULK_TIMEOUT, ConnectionGroup, TIMEOUT};
 use super::fault::is_lock_timeout;
+use super::write_queue::{BATCH_ROWS, Request, WriteQueue};
 use super::{Connections, Fault, FaultKind, GaveUp, Schema, Store, Unrecorded, Write, WriteResult, batch};
 use crate::model::Fence;
 
 /// With two writer tasks, one can gather the next batch while the other waits for the disk.
 pub(super) const WRITERS: usize = 2;
-const BATCH_ROWS: usize = 256;
-/// The fewest queued writes that are worth splitting between the two writer tasks.
-const SPLIT_BATCH_FROM: usize = 24;
 const LARGEST_BATCHED_PAYLOAD: usize = 128 << 10;
 /// When writes must commit together, a statement is closed once it has this many bytes of them.
 const STATEMENT_BYTES: usize = 1 << 20;
-
-type Request = (Arc<Write>, oneshot::Sender<WriteResult>);
 
 /// The sending end of the queue of writes. The queue needs no bound, because each write has a caller waiting for it.
 pub(super) struct Writer {
@@ -37,7 +32,7 @@ impl Writer {
     /// Spawns the writer tasks, which end when the store is dropped.
     pub fn spawn(connections: &Arc<Connections>, schema: &Schema) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
-        let shared = Arc::new(WriteQueue { queue: Mutex::new(receiver), busy: 0.into(), had_company: false.into() });
+        let shared = Arc::new(WriteQueue::new(receiver));
         for _ in 0..WRITERS {
             tokio::spawn(flush(shared.clone(), ConnectionGroup::dedicated(connections), schema.clone()));
         }
@@ -53,35 +48,6 @@ impl Writer {
     }
 }
 
-/// The receiving end of the queue, which the writer tasks share.
-struct WriteQueue {
-    queue: Mutex<mpsc::UnboundedReceiver<Request>>,
-    /// How many writer tasks have a batch under way.
-    busy: AtomicUsize,
-    /// Whether the latest batch had several writes, or overlapped with another.
-    had_company: AtomicBool,
-}
-
-impl WriteQueue {
-    /// Takes the next batch. If `under_load`, or if more than one write is queued, it first yields to the other tasks
-    /// that are ready to run for as long as they add writes. Returns `None` once the store has been dropped.
-    async fn next_batch(&self, under_load: bool) -> Option<Vec<Request>> {
-        let mut queue = self.queue.lock().await;
-        let mut requests = vec![queue.recv().await?];
-        let mut waiting = None;
-        while (under_load || !queue.is_empty()) && waiting != Some(queue.len()) && queue.len() < BATCH_ROWS {
-            waiting = Some(queue.len());
-            tokio::task::yield_now().await;
-        }
-        // The runs of one batch tend to send their next writes at the same time. If one writer task took them all, the
-        // other would stay idle for good, so half of a large batch is left for it.
-        let other_is_idle = self.busy.fetch_add(1, Relaxed) == 0;
-        let more = if other_is_idle && queue.len() >= SPLIT_BATCH_FROM { queue.len() / 2 } else { queue.len() };
-        requests.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(more.min(BATCH_ROWS - 1)));
-        Some(requests)
-    }
-}
-
 /// The loop of one writer task.
 async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema) {
     let mut under_load = false;
@@ -92,14 +58,13 @@ async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema) 
             let results = batch::send(&group, TIMEOUT, &schema, &writes).await;
             crate::telemetry::meters::batch_written(writes.len(), began);
             // A start has most likely met an open transaction that starts the same id. The other writes go on together.
-            let starts = writes.iter().filter(|write| write.is_start()).count();
+            let starts = writes.iter().filter(|write| write.kind() == Kind::Start).count();
             if starts == 0 || starts == writes.len() || !results.as_ref().is_err_and(is_lock_timeout) {
                 break results;
             }
-            requests.retain(|(write, _)| !write.is_start());
+            requests.retain(|(write, _)| write.kind() != Kind::Start);
         };
-        under_load = shared.busy.fetch_sub(1, Relaxed) > 1 || requests.len() > 1;
-        shared.had_company.store(under_load, Relaxed);
+        under_load = shared.end_batch(requests.len());
         match results {
             Ok(results) => requests.into_iter().zip(results).for_each(|((_, reply), result)| drop(reply.send(result))),
             Err(error) => tracing::debug!(%error, rows = requests.len(), "a batch failed; its rows go one by one"),
@@ -110,7 +75,7 @@ async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema) 
 impl Store {
     /// Whether a write is likely to share its batch, or to wait for one.
     pub fn is_under_load(&self) -> bool {
-        self.writer.shared.had_company.load(Relaxed) || self.writer.shared.busy.load(Relaxed) > 0
+        self.writer.shared.is_under_load()
     }
 
     /// Sends a write once, in a batch unless its payload is too large for one.

@@ -1,7 +1,7 @@
 //! Claiming runs, and giving each a task.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedRwLockReadGuard, OwnedSemaphorePermit, watch};
 use tokio::time::{sleep, timeout};
@@ -18,6 +18,10 @@ use crate::telemetry::{meters, trace};
 const MAX_RUNS_PER_CLAIM: usize = 64;
 /// How long other tasks wait for a claim that is under way before they go on without it.
 pub(super) const MAX_WAIT_FOR_CLAIM: Duration = Duration::from_millis(20);
+/// For how long a worker claims without a pause after another engine has announced a start, and how often it does that at most. A timer
+/// could not end a pause this short.
+const EXPECT_START_FOR: Duration = Duration::from_millis(2);
+const EXPECT_START_EVERY: Duration = Duration::from_millis(100);
 
 /// Receives a run's output if the pass completes the run, and closes when the pass ends.
 pub(crate) type Completion = watch::Receiver<Option<Arc<str>>>;
@@ -114,6 +118,7 @@ impl Worker {
         // Polls quickly after any sign of work, and ever more slowly while there is none.
         let mut idle = Backoff::up_to(self.settings.poll_interval);
         let (mut outage, mut claim_state) = (Backoff::default(), ClaimState::default());
+        let mut announced_at: Option<Instant> = None;
         let claim = async {
             loop {
                 match self.claim_once(&mut claim_state).await {
@@ -123,10 +128,16 @@ impl Worker {
                         if claimed > 0 {
                             idle.reset();
                         }
-                        if claimed < wanted {
+                        let expects_start =
+                            claimed == 0 && announced_at.is_some_and(|at| at.elapsed() < EXPECT_START_FOR);
+                        if claimed < wanted && !(expects_start && self.lease().is_good()) {
                             tokio::select! {
                                 () = sleep(idle.next().min(claim_state.next_due_in.unwrap_or(Duration::MAX))) => {}
                                 () = self.wakeups.due.notified() => idle.reset(),
+                                () = self.wakeups.starting.notified() => {
+                                    announced_at.take_if(|at| at.elapsed() >= EXPECT_START_EVERY);
+                                    announced_at.get_or_insert_with(Instant::now);
+                                }
                             }
                         }
                     }

@@ -26,6 +26,8 @@ pub(crate) struct Wakeups {
     pub ended: Notify,
     /// A schedule may have changed, or one of its runs ended.
     pub schedules: Notify,
+    /// Another engine is committing a start at this moment.
+    pub starting: Notify,
     /// `None` if the engine only polls.
     notifier: Option<Arc<Notifier>>,
 }
@@ -41,6 +43,7 @@ impl Wakeup {
     pub const WOKEN: Self = Self(1 | 2);
     /// For a change that is rare, and may matter to anything.
     pub const ALL: Self = Self(1 | 2 | 4 | 8);
+    const STARTING: Self = Self(16);
 }
 
 /// Sends wake-ups to the other engines. Each `NOTIFY` is a statement of its own, because Postgres serializes the
@@ -62,12 +65,12 @@ impl Wakeups {
         let notifier = (!poll_only).then(|| {
             Arc::new(Notifier { store: store.clone(), runtime, sender, pending: 0.into(), combined: 0.into() })
         });
-        let [due, woken, ended, schedules] = Default::default();
-        Self { due, woken, ended, schedules, notifier }
+        let [due, woken, ended, schedules, starting] = Default::default();
+        Self { due, woken, ended, schedules, starting, notifier }
     }
 
     pub fn wake_local(&self, Wakeup(bits): Wakeup) {
-        let wakeups = [&self.due, &self.woken, &self.ended, &self.schedules].into_iter().enumerate();
+        let wakeups = [&self.due, &self.woken, &self.ended, &self.schedules, &self.starting].into_iter().enumerate();
         wakeups.filter(|(bit, _)| bits >> bit & 1 == 1).for_each(|(_, notify)| notify.notify_one());
     }
 
@@ -77,6 +80,15 @@ impl Wakeups {
         let Some(notifier) = &self.notifier else { return };
         notifier.combined.fetch_add(1, SeqCst);
         if notifier.pending.fetch_or(wakeup.0 | Notifier::SENDING, SeqCst) & Notifier::SENDING == 0 {
+            notifier.runtime.spawn(notifier.clone().send());
+        }
+    }
+
+    /// Tells the other workers of a start before it is sent, so that their claims travel while it commits. An engine that is writing or
+    /// notifying already does not, since it keeps the workers polling anyway.
+    pub fn announce_start(&self) {
+        let Some(notifier) = self.notifier.as_ref().filter(|it| !it.store.is_under_load()) else { return };
+        if notifier.pending.compare_exchange(0, Wakeup::STARTING.0 | Notifier::SENDING, SeqCst, SeqCst).is_ok() {
             notifier.runtime.spawn(notifier.clone().send());
         }
     }
@@ -117,7 +129,10 @@ impl Notifier {
             if let Err(error) = self.store.notify(&format!("{bits} {}", self.sender)).await {
                 tracing::debug!(%error, "could not notify the workers, which will poll");
             }
-            tokio::time::sleep(pause).await;
+            // The wake-up that follows an announced start must not wait.
+            if bits != Wakeup::STARTING.0 {
+                tokio::time::sleep(pause).await;
+            }
         }
     }
 }

@@ -3,11 +3,14 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use durable::admin::{Action, Operator};
 use durable::dev::Cluster;
+use durable::{Engine, Status};
 use fastrand::Rng;
-use support::bank::{LEASE, Mischief};
+use support::bank::{LEASE, Mischief, transfer};
 use support::process::WorkerProcess;
 use support::proxy::Proxy;
+use support::soon;
 use support::worker::Settings;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
@@ -26,9 +29,11 @@ pub enum Fault {
     EndBackends,
     CrashPostgres,
     Step(Mischief),
+    /// A step hangs until an operator interrupts it.
+    Hang,
 }
 
-pub const FAULTS: [Fault; 11] = [
+pub const FAULTS: [Fault; 12] = [
     Fault::Kill,
     Fault::FreezeInStep,
     Fault::FreezeInTx,
@@ -40,6 +45,7 @@ pub const FAULTS: [Fault; 11] = [
     Fault::Step(Mischief::Abort),
     Fault::Step(Mischief::Commit),
     Fault::Step(Mischief::Rollback),
+    Fault::Hang,
 ];
 
 const PAST_THE_LEASE: Duration = LEASE.saturating_add(Duration::from_millis(1200));
@@ -171,12 +177,17 @@ impl<'b> Fleet<'b> {
             Fault::Step(mischief) => {
                 self.bank.submit(&self.bank.order(Some(mischief), random), true, Duration::ZERO).await
             }
+            Fault::Hang => {
+                let order = self.bank.order(random.choice([Mischief::HangInStep, Mischief::HangInTx]), random);
+                self.bank.submit(&order, true, Duration::ZERO).await;
+                self.healing.spawn(interrupt_until_finished(self.bank.client.clone(), order.id));
+            }
         }
     }
 
     /// Waits until the faults have ended, and all runs have finished or none has for half a minute.
     pub async fn until_quiet(&mut self) {
-        while self.healing.join_next().await.is_some() {}
+        while soon(self.healing.join_next()).await.is_some() {}
         let sql = "SELECT count(*) FROM durable.workflows WHERE finished_at IS NULL";
         let (mut last, mut since) = (0, Instant::now());
         while since.elapsed() < Duration::from_secs(30) {
@@ -189,5 +200,13 @@ impl<'b> Fleet<'b> {
             }
             sleep(Duration::from_millis(200)).await;
         }
+    }
+}
+
+/// Most of the interruptions are refused, since the run is then in no step that has taken long.
+async fn interrupt_until_finished(client: Engine, id: String) {
+    while !transfer::handle(&client, &id).status().await.is_ok_and(|status| status == Status::Completed) {
+        let _ = client.admin().act(&id, &Action::interrupt(), &Operator::new("chaos")).await;
+        sleep(Duration::from_millis(500)).await;
     }
 }

@@ -84,14 +84,17 @@ async fn chaos(transfers: usize, bursts: usize, rounds: usize) {
     let batched = world.count("dividends WHERE batch > 1").await;
     let ends = "durable.checkpoints c JOIN durable.results r USING (workflow_id, run_id)";
     let shared = world.count(&format!("{ends} WHERE key = 'receipt' AND c.xmin = r.xmin")).await;
+    let interrupted = world.count("durable.interventions WHERE action = 'interrupt'").await;
     println!(
         "{runs} runs, of which {accepted} were transfers, and {faults} faults in {:.0?}: {repeats} steps ran again, {cuts} commits went \
-         unanswered, {resumed} stalls were resumed, {batched} payments were batched, {shared} runs finished in the commit of their \
+         unanswered, {resumed} stalls were resumed, {interrupted} interruptions were made, {batched} payments were batched, {shared} runs finished in the commit of their \
          last checkpoint, and {programs} programs had {actions} actions by operators",
         began.elapsed()
     );
     assert!(accepted >= transfers as i64 && repeats > 0 && cuts > 0 && resumed > 0, "the faults missed");
     assert!(batched > 0 && shared > 0, "the bursts missed");
+    // Another fault may end a hang first, which in a few rounds can happen each time.
+    assert!(interrupted > 0 || rounds < 10, "the interruptions missed");
 
     world.sql("INSERT INTO dividends SELECT * FROM dividends LIMIT 1; INSERT INTO receipts (run, pass) SELECT run, pass + 1 FROM receipts").await;
     assert_eq!(dividends::breaches(world).await.len(), 2, "a check of the dividends cannot fail");

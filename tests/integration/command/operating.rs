@@ -245,3 +245,15 @@ async fn an_incident_is_grouped_paused_and_mended() {
     assert_eq!(durable(&world, "interrupt r3").await.ok(), "r3  interrupted\n");
     world.until_times("r3", "hung", 2).await;
 }
+
+#[tokio::test]
+async fn a_pause_of_a_name_that_nothing_uses_is_made_and_warned_of() {
+    let world = World::new().await;
+    support::script::script::start(&world.client().await, "r", String::new()).await.unwrap();
+    for (subjects, used) in [("workflows", "script"), ("queues", "default")] {
+        assert_eq!(durable(&world, &format!("{subjects} pause {used}")).await.err, "");
+        let mistyped = durable(&world, &format!("{subjects} pause mistyped")).await;
+        assert_has!(mistyped.err, "Check its name");
+        assert_has!(mistyped.ok(), "is paused");
+    }
+}

@@ -71,6 +71,14 @@ async fn book(tx: &mut PgConnection, #[state] bodies: &Bodies, #[attempt] attemp
     if attempt.number() == 1 { Err("not yet".into()) } else { Ok(()) }
 }
 
+#[tx_step(batch = 4)]
+async fn book_all(tx: &mut PgConnection, #[attempt] attempts: &[Attempt], calls: &[u8]) -> Result<Vec<()>, Failure> {
+    for (attempt, call) in attempts.iter().zip(calls) {
+        Outside::note_in(&mut *tx, attempt, &call.to_string()).await?;
+    }
+    Ok(vec![(); calls.len()])
+}
+
 #[step(poll = "1ms")]
 async fn look(#[state] bodies: &Bodies, #[attempt] attempt: &Attempt) -> Result<Option<()>, Failure> {
     bodies.note(attempt);
@@ -96,6 +104,7 @@ async fn tour(cx: &mut Ctx<'_>, has_continued: bool) -> Result<(), Failure> {
         return cx.receive(OTHER).await.or(Ok(()));
     }
     call(cx).await?;
+    cx.try_fan_out("all", 4, 0..4, |n| *n, |mut cx, n| async move { book_all(&mut cx, n).await }).await?;
     book(cx).await?;
     look(cx).await?;
     if let Err(failure) = once(cx).await {
@@ -203,10 +212,12 @@ impl Rig {
                 break;
             }
         }
-        match soon(run.result()).await {
-            Ok(()) => assert_eq!(self.world.effects(id).await, ["booked"], "{failing:?}"),
+        let (result, mut effects) = (soon(run.result()).await, self.world.effects(id).await);
+        effects.sort();
+        match result {
+            Ok(()) => assert_eq!(effects, ["0", "1", "2", "3", "booked"], "{failing:?}"),
             Err(Error::Failed(failure)) if format!("{failure:#}").contains("injected") => {
-                assert!(self.world.effects(id).await.is_empty(), "{failing:?}");
+                assert!(effects.is_sorted_by(|a, b| a < b) && effects.len() < 5, "{effects:?} under {failing:?}");
             }
             other => panic!("{other:?} and {end:?} after {failing:?}"),
         }
@@ -248,7 +259,8 @@ async fn sweep(one_in: usize) {
         "take_token",
         "publish",
         "BEGIN ISOLATION",
-        "allow_commit",
+        "WHEN durable.allow_commit",
+        "FROM durable.allow_commit",
         "COMMIT",
         "CLOSE",
         "read_checkpoint",

@@ -14,6 +14,11 @@ use tokio::time::sleep;
 
 use crate::chaos::load::persist;
 
+/// The time, and the whole row of each unfinished run of a family.
+const UNFINISHED: &str = "
+    SELECT concat(now(), ' ', to_json(r)) FROM durable.runs r JOIN durable.inputs i ON i.workflow_id = r.id AND i.run_id = r.run_id
+    WHERE finished_at IS NULL AND input->>'family' = $1";
+
 /// A run, its forks and their children.
 pub struct Family<'w> {
     world: &'w World,
@@ -160,7 +165,8 @@ impl<'w> Family<'w> {
             let status = self.sql(&sql).await.remove(0);
             if began.elapsed() > Duration::from_secs(150) || self.choices.len() >= 30 {
                 let story = persist(|| async { Ok(self.client.admin().story(&self.head).await?) }).await;
-                panic!("{} is {status}, after {:?} and {said:?}: {story:#?}", self.head, self.actions);
+                let runs = self.sql(UNFINISHED).await;
+                panic!("{} is {status}, after {:?} and {said:?}: {runs:#?} {story:#?}", self.head, self.actions);
             }
             match status.as_str() {
                 "completed" => return,
