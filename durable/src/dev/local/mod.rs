@@ -4,6 +4,7 @@ mod account;
 mod binaries;
 mod cache;
 mod download;
+mod password;
 mod watchdog;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -31,10 +32,10 @@ impl Postgres {
         let account = Account::choose()?;
         let binaries = binaries::find(&account)?;
         let folder = temp_folder(&account).join(format!("durable-pg-{}", Uuid::new_v4().simple()));
-        let password = Uuid::new_v4().simple().to_string();
+        let (password, verifier) = password::generate();
 
         let mut watchdog = Watchdog::spawn(&account, &binaries, &folder)?;
-        watchdog.initialise(&password)?;
+        watchdog.initialise(&verifier)?;
         let port = listen(&mut watchdog)?;
 
         // The parameters overrule PGSSLMODE and PGHOSTADDR in whichever process uses the URL.

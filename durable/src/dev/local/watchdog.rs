@@ -39,9 +39,9 @@ impl Watchdog {
         spawn().map_err(|cause| failed(format_args!("{account} cannot run /bin/sh: {cause}")))
     }
 
-    /// Runs `initdb`. The password goes through the pipe because arguments are public.
-    pub(super) fn initialise(&mut self, password: &str) -> Result<(), Error> {
-        self.request(password).map(drop)
+    /// Runs `initdb`. The password's verifier goes through the pipe because arguments are public.
+    pub(super) fn initialise(&mut self, verifier: &str) -> Result<(), Error> {
+        self.request(verifier).map(drop)
     }
 
     /// Starts the server and waits until it accepts connections. Returns false if `port` is taken.

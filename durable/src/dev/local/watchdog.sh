@@ -1,6 +1,6 @@
 # Makes, runs and removes one cluster. Arguments: the server's bin folder, and a folder to create.
 #
-# Reads a password, then ports until one can be bound, and answers each with "done" or "port taken".
+# Reads a password's verifier, then ports until one can be bound, and answers each with "done" or "port taken".
 # "halt" stops the server as a crash would, after which a port starts it again.
 # Any other output explains an exit. "stop" or the end of the input ends the cluster.
 #
@@ -30,9 +30,9 @@ mkdir "$folder" || exit
 trap clean_up EXIT
 cd "$folder" || exit
 
-read -r password || exit
-printf '%s\n' "$password" >password
-# Not SCRAM: it protects little on loopback, and an unoptimised client is slow to compute it.
+read -r verifier || exit
+printf '%s\n' "$verifier" >password
+# Clients send the password itself. A SCRAM exchange would protect little on loopback, and take more round trips.
 "$bin/initdb" --username=postgres --pwfile=password --auth=password --encoding=UTF8 --locale=C \
     --no-sync </dev/null >/dev/null 2>log || fail
 rm password
