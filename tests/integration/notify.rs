@@ -1,6 +1,6 @@
 //! Engines telling each other of work.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sqlx::postgres::PgListener;
 use support::proxy::Proxy;
@@ -34,6 +34,15 @@ async fn listen(world: &World) -> (PgListener, String) {
     (listener, channel)
 }
 
+async fn count_until_now(world: &World, listener: &mut PgListener, channel: &str) -> u128 {
+    world.sql(&format!("SELECT pg_notify('{channel}', 'the end')")).await;
+    let mut heard = 0;
+    while soon(listener.recv()).await.unwrap().payload() != "the end" {
+        heard += 1;
+    }
+    heard
+}
+
 #[tokio::test]
 async fn a_lone_start_is_announced_before_it_commits_and_notified_after() {
     let world = World::new().await;
@@ -50,6 +59,20 @@ async fn a_lone_start_is_announced_before_it_commits_and_notified_after() {
 }
 
 #[tokio::test]
+async fn starts_that_keep_failing_are_announced_only_now_and_then() {
+    let world = World::plain().await;
+    let ((mut listener, channel), client) = (listen(&world).await, world.client().await);
+    world.sql("ALTER TABLE durable.runs ADD CHECK (false)").await;
+    let began = Instant::now();
+    for _ in 0..50 {
+        script::start(&client, "r", String::new()).await.unwrap_err();
+    }
+    let most = 1 + began.elapsed().as_millis() / 100;
+    let heard = count_until_now(&world, &mut listener, &channel).await;
+    assert!(heard <= most, "{heard} notifications");
+}
+
+#[tokio::test]
 async fn notifications_are_coalesced_and_are_no_part_of_the_applications_transaction() {
     let world = World::new().await;
     let (mut listener, channel) = listen(&world).await;
@@ -60,11 +83,7 @@ async fn notifications_are_coalesced_and_are_no_part_of_the_applications_transac
 
     let starts = (0..1_000).map(|n| script::start(&client, n.to_string(), String::new()).into_future());
     futures_util::future::try_join_all(starts).await.unwrap();
-    world.sql(&format!("SELECT pg_notify('{channel}', 'the end')")).await;
-    let mut heard = 0;
-    while soon(listener.recv()).await.unwrap().payload() != "the end" {
-        heard += 1;
-    }
+    let heard = count_until_now(&world, &mut listener, &channel).await;
     assert!(heard < 250, "{heard} notifications");
 }
 

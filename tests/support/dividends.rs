@@ -24,7 +24,8 @@ pub async fn breaches(world: &World) -> Vec<String> {
     let results = "
         DROP TABLE IF EXISTS ends;
         CREATE TABLE ends AS SELECT id AS run, w.output::text AS result, s.output::text AS checkpoint FROM durable.workflows w
-        JOIN durable.steps s ON s.workflow_id = id AND key = 'receipt' WHERE name = 'dividend'";
+        JOIN durable.steps s ON s.workflow_id = id AND key = 'receipt' WHERE name = 'dividend';
+        ANALYZE ends";
     world.sql(results).await;
     let checks = [
         (

@@ -93,6 +93,8 @@ DECLARE
 BEGIN
     next_id := coalesce(taken[most].workflow_id || chr(1), '');
     IF cardinality(taken) > 0 THEN
+        -- If a crash lowered a wake counter that a pass had seen, that pass would miss the next wake.
+        PERFORM durable.begin_marked(NULL);
         BEGIN
             taken := durable.apply_wakes(taken);
         EXCEPTION WHEN OTHERS OR query_canceled THEN

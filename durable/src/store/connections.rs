@@ -35,13 +35,14 @@ pub(super) struct ConnectionGroup {
     /// keep its permit and its connection from everyone else.
     is_shared: bool,
     is_watched: bool,
+    calls_begin_write: bool,
 }
 
 impl ConnectionGroup {
     /// A group of this many connections that any task may use.
     pub fn shared(connections: &Arc<Connections>, permits: usize) -> Self {
         let permits = [Arc::new(Semaphore::new(permits))].into();
-        Self { connections: connections.clone(), permits, is_shared: true, is_watched: false }
+        Self { connections: connections.clone(), permits, is_shared: true, is_watched: false, calls_begin_write: false }
     }
 
     /// Has the group tell a slow statement from a database that has gone silent, for a person who is waiting. That costs a round trip
@@ -54,6 +55,12 @@ impl ConnectionGroup {
     /// One connection for a task of the engine's own, which always polls its statements to their end.
     pub fn dedicated(connections: &Arc<Connections>) -> Self {
         Self { is_shared: false, ..Self::shared(connections, 1) }
+    }
+
+    /// Says that each of the group's statements calls `begin_write`, or does the same. That saves two round trips where
+    /// `synchronous_commit` is off.
+    pub fn calling_begin_write(self) -> Self {
+        Self { calls_begin_write: true, ..self }
     }
 
     /// A group on the same connections, of whose statements at most this many use them or wait for them at once.
@@ -105,12 +112,12 @@ impl ConnectionGroup {
             self.connections.take(if self.is_watched { LONGEST_SILENCE } else { TIMEOUT }.min(time_limit)).await?;
         let fetch = async {
             if !self.is_watched {
-                return taken.fetch_all(time_limit, query, others).await;
+                return taken.fetch_all(time_limit, self.calls_begin_write, query, others).await;
             }
             Box::pin(async {
                 within(LONGEST_SILENCE, taken.ping()).await?;
                 tokio::select! {
-                    fetched = taken.fetch_all(time_limit, query, others) => fetched,
+                    fetched = taken.fetch_all(time_limit, self.calls_begin_write, query, others) => fetched,
                     silence = self.until_silent() => Err(silence),
                 }
             })

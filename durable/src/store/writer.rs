@@ -34,7 +34,11 @@ impl Writer {
         let (sender, receiver) = mpsc::unbounded_channel();
         let shared = Arc::new(WriteQueue::new(receiver));
         for _ in 0..WRITERS {
-            tokio::spawn(flush(shared.clone(), ConnectionGroup::dedicated(connections), schema.clone()));
+            tokio::spawn(flush(
+                shared.clone(),
+                ConnectionGroup::dedicated(connections).calling_begin_write(),
+                schema.clone(),
+            ));
         }
         Self { sender, shared }
     }

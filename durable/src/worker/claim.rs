@@ -1,7 +1,7 @@
 //! Claiming runs, and giving each a task.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::{OwnedRwLockReadGuard, OwnedSemaphorePermit, watch};
 use tokio::time::{sleep, timeout};
@@ -9,6 +9,7 @@ use tracing::Instrument;
 
 use super::pass::{self, Residency};
 use super::wake::PassWaker;
+use super::wakeups::Expectation;
 use super::{Lease, Wakeup, Worker};
 use crate::model::{Claim, Release, Stall};
 use crate::store::{Backoff, ClaimState};
@@ -18,10 +19,6 @@ use crate::telemetry::{meters, trace};
 const MAX_RUNS_PER_CLAIM: usize = 64;
 /// How long other tasks wait for a claim that is under way before they go on without it.
 pub(super) const MAX_WAIT_FOR_CLAIM: Duration = Duration::from_millis(20);
-/// For how long a worker claims without a pause after another engine has announced a start, and how often it does that at most. A timer
-/// could not end a pause this short.
-const EXPECT_START_FOR: Duration = Duration::from_millis(2);
-const EXPECT_START_EVERY: Duration = Duration::from_millis(100);
 
 /// Receives a run's output if the pass completes the run, and closes when the pass ends.
 pub(crate) type Completion = watch::Receiver<Option<Arc<str>>>;
@@ -103,11 +100,11 @@ impl Worker {
         reservation
     }
 
-    /// Waits for one slot, and also takes the others that are free. The semaphore serves waiters before
+    /// Waits for one slot, and also takes the others that are free, up to `most` in all. The semaphore serves waiters before
     /// [`try_reserve`](Self::try_reserve), so runs that are started directly cannot starve the queued ones.
-    async fn reserve(self: &Arc<Self>) -> Option<Reservation> {
+    async fn reserve(self: &Arc<Self>, most: usize) -> Option<Reservation> {
         let mut slots = self.slots.clone().acquire_owned().await.ok()?;
-        let more = self.slots.available_permits().min(MAX_RUNS_PER_CLAIM - 1) as u32;
+        let more = self.slots.available_permits().min(most - 1) as u32;
         self.slots.clone().try_acquire_many_owned(more).into_iter().for_each(|more| slots.merge(more));
         let _claiming = self.claiming.clone().read_owned().await;
         let lease = Some(self.lease()).filter(|lease| lease.is_good())?;
@@ -118,26 +115,24 @@ impl Worker {
         // Polls quickly after any sign of work, and ever more slowly while there is none.
         let mut idle = Backoff::up_to(self.settings.poll_interval);
         let (mut outage, mut claim_state) = (Backoff::default(), ClaimState::default());
-        let mut announced_at: Option<Instant> = None;
+        let mut expectation = Expectation::default();
         let claim = async {
             loop {
-                match self.claim_once(&mut claim_state).await {
+                // Claims that follow each other without a pause must leave slots for the runs that this engine starts.
+                let expects_start = expectation.is_open() && self.lease().is_good();
+                match self.claim_once(if expects_start { 1 } else { MAX_RUNS_PER_CLAIM }, &mut claim_state).await {
                     Ok((claimed, wanted)) => {
                         outage.reset();
                         self.faults.lock().claim = None;
                         if claimed > 0 {
                             idle.reset();
+                            expectation.meet();
                         }
-                        let expects_start =
-                            claimed == 0 && announced_at.is_some_and(|at| at.elapsed() < EXPECT_START_FOR);
-                        if claimed < wanted && !(expects_start && self.lease().is_good()) {
+                        if claimed < wanted && !expects_start {
                             tokio::select! {
                                 () = sleep(idle.next().min(claim_state.next_due_in.unwrap_or(Duration::MAX))) => {}
                                 () = self.wakeups.due.notified() => idle.reset(),
-                                () = self.wakeups.starting.notified() => {
-                                    announced_at.take_if(|at| at.elapsed() >= EXPECT_START_EVERY);
-                                    announced_at.get_or_insert_with(Instant::now);
-                                }
+                                () = self.wakeups.starting.notified() => expectation.begin(),
                             }
                         }
                     }
@@ -154,8 +149,8 @@ impl Worker {
     }
 
     /// Returns how many runs were claimed, and how many were wanted.
-    async fn claim_once(self: &Arc<Self>, claim_state: &mut ClaimState) -> sqlx::Result<(usize, usize)> {
-        let Some(reservation) = self.reserve().await else { return Ok((0, 1)) };
+    async fn claim_once(self: &Arc<Self>, most: usize, claim_state: &mut ClaimState) -> sqlx::Result<(usize, usize)> {
+        let Some(reservation) = self.reserve(most).await else { return Ok((0, 1)) };
         let (wanted, _polling) = (reservation.slots.num_permits(), self.polling.write().await);
         let claims =
             self.store.claim(reservation.worker_id(), &self.registry.names, self.queues(), wanted, claim_state).await?;

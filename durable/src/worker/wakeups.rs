@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::store::{Backoff, Store};
@@ -12,6 +13,10 @@ use crate::store::{Backoff, Store};
 /// delays little: a worker that is notified polls quickly for longer than that, and under heavy load it keeps polling
 /// because it keeps finding work.
 const PAUSE_MILLIS: (u64, u64) = (10, 40);
+/// How often at most an engine announces a start, and a worker [expects](Expectation) one.
+const ANNOUNCE_EVERY: Duration = Duration::from_millis(100);
+/// How long a worker expects an announced start. A timer could not end a pause this short.
+const EXPECT_FOR: Duration = Duration::from_millis(2);
 /// The longest wait before listening again. The wait starts anew after a connection that has lasted longer.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 
@@ -57,13 +62,45 @@ struct Notifier {
     pending: AtomicU8,
     /// How many broadcasts have been combined in `pending`.
     combined: AtomicU64,
+    announced_at: Mutex<Option<Instant>>,
+}
+
+/// Whether a worker expects a start that another engine has announced. If so, it claims without a pause.
+#[derive(Default)]
+pub(super) struct Expectation {
+    since: Option<Instant>,
+    is_met: bool,
+}
+
+impl Expectation {
+    pub fn begin(&mut self) {
+        self.is_met &= !renew(&mut self.since);
+    }
+
+    pub fn meet(&mut self) {
+        self.is_met = true;
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.is_met && self.since.is_some_and(|since| since.elapsed() < EXPECT_FOR)
+    }
+}
+
+/// Sets the time to now, unless it is more recent than [`ANNOUNCE_EVERY`]. Returns whether it has.
+fn renew(last: &mut Option<Instant>) -> bool {
+    let is_due = last.is_none_or(|last| last.elapsed() >= ANNOUNCE_EVERY);
+    if is_due {
+        *last = Some(Instant::now());
+    }
+    is_due
 }
 
 impl Wakeups {
     pub fn new(store: &Arc<Store>, poll_only: bool) -> Self {
         let (runtime, sender) = (tokio::runtime::Handle::current(), uuid::Uuid::new_v4().simple().to_string());
         let notifier = (!poll_only).then(|| {
-            Arc::new(Notifier { store: store.clone(), runtime, sender, pending: 0.into(), combined: 0.into() })
+            let (pending, combined, announced_at) = Default::default();
+            Arc::new(Notifier { store: store.clone(), runtime, sender, pending, combined, announced_at })
         });
         let [due, woken, ended, schedules, starting] = Default::default();
         Self { due, woken, ended, schedules, starting, notifier }
@@ -88,7 +125,9 @@ impl Wakeups {
     /// notifying already does not, since it keeps the workers polling anyway.
     pub fn announce_start(&self) {
         let Some(notifier) = self.notifier.as_ref().filter(|it| !it.store.is_under_load()) else { return };
-        if notifier.pending.compare_exchange(0, Wakeup::STARTING.0 | Notifier::SENDING, SeqCst, SeqCst).is_ok() {
+        if renew(&mut notifier.announced_at.lock())
+            && notifier.pending.compare_exchange(0, Wakeup::STARTING.0 | Notifier::SENDING, SeqCst, SeqCst).is_ok()
+        {
             notifier.runtime.spawn(notifier.clone().send());
         }
     }

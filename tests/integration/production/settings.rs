@@ -6,6 +6,7 @@ use durable::admin::{Action, Operator};
 use durable::{Ctx, Error, Failure, Signal, tx_step, workflow};
 use sqlx::{Executor, PgConnection};
 use support::hostile::{self, ROLE};
+use support::job::{GO, job};
 use support::script::{plain, script};
 use support::{World, soon, stall};
 
@@ -79,6 +80,40 @@ async fn a_fork_keeps_a_later_waits_deadline_without_standard_strings() {
     let fork = engine.admin().act("r", &Action::fork("plain"), &Operator::new("test")).await.unwrap().fork_id.unwrap();
     soon(reminding::handle(&engine, &fork).result()).await.unwrap();
     assert_eq!(world.keys(&fork).await, [world.keys("r").await, vec!["@fork".to_owned()]].concat());
+}
+
+#[tokio::test]
+async fn no_commit_of_the_engines_is_asynchronous() {
+    let world = World::plain().await.use_role(&[("synchronous_commit", "off")]).await;
+    let watch = "
+        CREATE FUNCTION note_commit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO public.effects (run, what) VALUES (current_setting('synchronous_commit'), tg_op || ' ' || tg_table_name);
+            RETURN NULL;
+        END $$;
+        DO $$ DECLARE name text; BEGIN
+            FOR name IN SELECT tablename FROM pg_tables WHERE schemaname = 'durable' LOOP
+                EXECUTE format('CREATE CONSTRAINT TRIGGER watch AFTER INSERT OR UPDATE OR DELETE ON durable.%I INITIALLY DEFERRED '
+                               'FOR EACH ROW EXECUTE FUNCTION note_commit()', name);
+            END LOOP;
+        END $$";
+    world.sql(watch).await;
+    let client = world.client().await;
+    let run = job::start(&client, "r", 0, String::new(), "slow wait nap wait".to_owned()).await.unwrap();
+    run.signal(GO, ()).await.unwrap();
+    // As a worker of the first release does.
+    let drained: i32 = sqlx::query_scalar("SELECT durable.drain_wakes()").fetch_one(&world.new_pool(1)).await.unwrap();
+    let worker = world.worker::<job>().await;
+    run.signal(GO, ()).await.unwrap();
+    soon(run.result()).await.unwrap();
+    worker.shutdown().await;
+    assert_eq!((drained, world.effects("off").await), (1, vec![]));
+    assert_has!(
+        world.effects("on").await.join(", "),
+        "DELETE wakes",
+        "INSERT workers",
+        "INSERT checkpoints",
+        "DELETE workers"
+    );
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgRow;
-use sqlx::{Connection, Execute, Executor, Postgres, Row, SqlStr};
+use sqlx::{AssertSqlSafe, Connection, Execute, Executor, Postgres, Row, SqlStr};
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -19,6 +19,9 @@ pub(in crate::store) struct Session {
     /// Whether the connection's default isolation is stricter than read committed. The engine's statements need read
     /// committed: after taking a lock, they must see what its previous holder did.
     has_strict_isolation: bool,
+    /// Whether the connection has `synchronous_commit` off. A worker remembers what it has read, such as a wake counter or that it has lost a
+    /// run, so a crash of Postgres must not undo a commit that could be seen.
+    has_async_commit: bool,
     /// Whether sqlx's statement cache is on. If not, every statement is prepared without a name.
     has_cache: bool,
     /// The task that gives the connection back to the pool once it is idle.
@@ -43,12 +46,15 @@ impl Session {
             taken_at: now,
             used_at: now,
             has_strict_isolation: true,
+            has_async_commit: true,
             has_cache: false,
             _releaser: releaser,
         };
         if let Some(connection) = &mut session.connection {
-            let level: String = connection.fetch_one("SHOW default_transaction_isolation").await?.try_get(0)?;
-            session.has_strict_isolation = level != "read committed";
+            let sql = "SELECT pg_catalog.current_setting('default_transaction_isolation'), pg_catalog.current_setting('synchronous_commit')";
+            let settings = connection.fetch_one(sql).await?;
+            session.has_strict_isolation = settings.try_get::<&str, _>(0)? != "read committed";
+            session.has_async_commit = settings.try_get::<&str, _>(1)? == "off";
             // The options have no getter for the cache's size.
             connection.prepare(SqlStr::from_static("SELECT")).await?;
             session.has_cache = connection.cached_statements_size() > 0;
@@ -71,10 +77,12 @@ impl Session {
         self.connection.as_mut().ok_or(sqlx::Error::PoolClosed)?.ping().await
     }
 
-    /// Runs `query`, and then the others in the same transaction. Returns the rows of all.
+    /// Runs `query`, and then the others in the same transaction. Returns the rows of all. `calls_begin_write` says that `query`
+    /// makes its own commit synchronous.
     pub async fn fetch_all(
         &mut self,
         time_limit: Duration,
+        calls_begin_write: bool,
         query: Statement,
         others: Vec<Statement>,
     ) -> sqlx::Result<Vec<PgRow>> {
@@ -83,16 +91,18 @@ impl Session {
         // client's.
         let has_name = self.has_cache && Execute::persistent(&query);
         let connection = &mut **self.connection.as_mut().ok_or(sqlx::Error::PoolClosed)?;
-        if has_name && !self.has_strict_isolation && others.is_empty() {
+        let needs_flush = self.has_async_commit && !calls_begin_write;
+        if has_name && !self.has_strict_isolation && !needs_flush && others.is_empty() {
             return query.fetch_all(connection).await;
         }
         // The timeout frees the transaction's locks if this worker freezes before its COMMIT. It also runs while the
         // statement is being uploaded, so a bulk statement gets longer.
-        let begin = match time_limit > TIMEOUT {
-            false => "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '2s'",
-            true => "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '120s'",
-        };
-        let mut tx = connection.begin_with(begin).await?;
+        let idle = if time_limit > TIMEOUT { "120s" } else { "2s" };
+        let flush = if needs_flush { "; SET LOCAL synchronous_commit = on" } else { "" };
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '{idle}'{flush}"
+        );
+        let mut tx = connection.begin_with(AssertSqlSafe(begin)).await?;
         let mut rows = Vec::new();
         for query in std::iter::once(query).chain(others) {
             match query.fetch_all(&mut *tx).await {
