@@ -1,20 +1,17 @@
-//! Worker processes, and workers at a distance.
+//! Worker processes.
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use durable::Engine;
 
 use super::history::{long, sleeper, until};
-use crate::compare::{WARM_UP, direct, tx};
 use crate::engines::durable::plain;
 use crate::engines::{Contender, Durable};
-use crate::load::{Until, median, new_id};
+use crate::load::{median, new_id};
 use crate::machine;
-use crate::proxy::Proxy;
 use crate::stage::{Stage, pool};
 
 pub struct Worker(Child);
@@ -70,26 +67,6 @@ pub async fn processes() -> Result<()> {
             stage.expect(Durable::STEPS, 3 * RUNS).await?;
         }
         println!("{processes}: {:.0} workflows/s", median(figures));
-    }
-    Ok(())
-}
-
-pub async fn delay() -> Result<()> {
-    for round_trip in [Duration::ZERO, Duration::from_millis(1)] {
-        let (stage, time) = (Stage::new().await?, Until::Elapsed(Duration::from_secs(5)));
-        let proxy = Proxy::start(stage.url(), round_trip)?;
-        println!("{}", proxy.describe(stage.url()).await?);
-        let engine = Arc::new(Durable::launch(&proxy.url(stage.url())?, false).await?);
-        let (warm, direct, tx) =
-            (direct(&engine, WARM_UP).await?, direct(&engine, time).await?, tx(&engine, time).await?);
-        let began = Instant::now();
-        engine.run(new_id(), 1_000).await?;
-        let (step, workflows, steps) = (began.elapsed() / 1_000, direct.per_second(), 3.0 * tx.per_second());
-        println!(
-            "{round_trip:>4?} a round trip: direct {workflows:.0} workflows/s, tx {steps:.0} steps/s, chain {step:.0?} a step"
-        );
-        engine.stop().await?;
-        stage.expect(Durable::COMPLETED, warm.calls + direct.calls + tx.calls + 1).await?;
     }
     Ok(())
 }

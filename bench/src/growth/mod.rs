@@ -43,8 +43,6 @@ pub enum Case {
     Accumulation,
     /// 1, 2 and 4 worker processes
     Processes,
-    /// A network delay of 1 ms
-    Delay,
     /// What `in_tx` costs the application, and how soon the run begins
     InTx,
     /// A tx step's statements with no engine, added one at a time
@@ -76,7 +74,6 @@ pub async fn run(cases: Vec<Case>) -> Result<()> {
             Case::Shapes => shapes::all().await,
             Case::Accumulation => accumulation::all().await,
             Case::Processes => fleet::processes().await,
-            Case::Delay => fleet::delay().await,
             Case::InTx => application::in_tx().await,
             Case::TxParts => tx_parts::all().await,
             Case::WakeParts => wake_parts::all().await,
