@@ -74,7 +74,9 @@ pub(super) struct Expectation {
 
 impl Expectation {
     pub fn begin(&mut self) {
-        self.is_met &= !renew(&mut self.since);
+        if renew(&mut self.since) {
+            self.is_met = false;
+        }
     }
 
     pub fn meet(&mut self) {

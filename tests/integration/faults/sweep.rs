@@ -217,7 +217,8 @@ impl Rig {
         match result {
             Ok(()) => assert_eq!(effects, ["0", "1", "2", "3", "booked"], "{failing:?}"),
             Err(Error::Failed(failure)) if format!("{failure:#}").contains("injected") => {
-                assert!(effects.is_sorted_by(|a, b| a < b) && effects.len() < 5, "{effects:?} under {failing:?}");
+                assert!(!effects.iter().any(|effect| effect == "booked"), "{failing:?}");
+                assert!(effects.is_sorted_by(|a, b| a < b), "one of {effects:?} is doubled under {failing:?}");
             }
             other => panic!("{other:?} and {end:?} after {failing:?}"),
         }

@@ -120,7 +120,7 @@ async fn with_long_intervals_only_the_two_polls_that_slow_down_are_left() {
     world.let_pass("3 s").await;
     // Their pauses double from 2 ms after the last sign of work, so by now each comes at most three times.
     let mut sent = link.statements();
-    sent.retain(|sql| !sql.contains("current_setting"));
+    sent.retain(|sql| !sql.starts_with("SELECT pg_catalog.current_setting('default_transaction_isolation')"));
     assert!(
         sent.len() <= 6 && sent.iter().all(|sql| sql.contains("claim_runs") || sql.contains("drain_and_look")),
         "{sent:?}"
