@@ -16,7 +16,14 @@ pub struct Stage {
 
 impl Stage {
     pub async fn new() -> Result<Self> {
-        let is_citus = crate::citus::is_citus().await;
+        Self::on(crate::citus::is_citus().await).await
+    }
+
+    pub async fn undistributed() -> Result<Self> {
+        Self::on(false).await
+    }
+
+    async fn on(is_citus: bool) -> Result<Self> {
         let db = if is_citus { crate::citus::distributed_database().await } else { Database::new().await? };
         let stage = Self { pool: PgPoolOptions::new().max_connections(2).connect(db.url()).await?, db };
         for setting in ["fsync", "synchronous_commit"] {

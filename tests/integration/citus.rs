@@ -5,6 +5,8 @@ use std::time::Duration;
 use durable::{Attempt, Ctx, Engine, Error, Failure, Queue, Status, tx_step, workflow};
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
 use support::citus::{is_citus, join_nodes};
+use support::script::script;
+use support::shards::ids_on;
 use support::{World, failure, soon, until_status};
 
 use crate::admin::{WORD, errand};
@@ -80,10 +82,7 @@ async fn a_node_can_be_drained_and_added_under_a_waiting_run_and_a_kit_is_refuse
         .unwrap();
     until_status(&runs[7], Status::Waiting).await;
 
-    let (host, port): (String, i32) = sqlx::query_as("SELECT nodename, nodeport FROM pg_dist_node WHERE groupid = 2")
-        .fetch_one(&world.pool)
-        .await
-        .unwrap();
+    let (host, port) = address_of(&world, 2).await;
     for call in ["citus_drain_node('{}', 'block_writes')", "citus_remove_node('{}')", "citus_add_node('{}')"] {
         world.sql(&format!("SELECT {}", call.replace("'{}'", &format!("'{host}', {port}")))).await;
     }
@@ -226,4 +225,75 @@ async fn runs_that_keep_changing_hands_are_listed_and_counted_once() {
         assert_eq!(admin.count(&filter).await.unwrap(), 10);
         assert_eq!(admin.list(&filter, 100, None).await.unwrap().runs.len(), 10);
     }
+}
+
+async fn address_of(world: &World, node: i32) -> (String, i32) {
+    let address = sqlx::query_as("SELECT nodename, nodeport FROM pg_dist_node WHERE groupid = $1").bind(node);
+    address.fetch_one(&world.pool).await.unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs Citus"]
+async fn a_node_that_is_down_stops_only_its_own_runs() {
+    for connects in [true, false] {
+        let world = World::new().await;
+        let ((host, port), name) = (address_of(&world, 2).await, world.name());
+        let node = (*world.pool.connect_options()).clone().host(&host).port(port as u16).database("postgres");
+        let set_down = async |is_down: bool| {
+            let mut node = PgConnection::connect_with(&node).await.unwrap();
+            let allow =
+                format!("SET citus.enable_ddl_propagation = off; ALTER DATABASE {name} ALLOW_CONNECTIONS {}", !is_down);
+            node.execute(AssertSqlSafe(allow)).await.unwrap();
+            let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = $1 AND $2";
+            sqlx::query(end).bind(&name).bind(is_down).execute(&mut node).await.unwrap();
+        };
+        crate::shards::outages::only_its_own_runs_wait(&world, || world.engine().connect_to_nodes(connects), set_down)
+            .await;
+    }
+}
+
+/// Whatever has locked a run's row must keep its shard where that lock is, and must find the row where the shard has gone.
+#[tokio::test]
+#[ignore = "needs Citus"]
+async fn a_fence_and_a_move_of_its_shard_wait_for_each_other() {
+    let world = World::new().await;
+    let [id] = ids_on(&world, 1, "r").await;
+    let run = script::start(&world.client().await, &id, "a".to_owned()).await.unwrap();
+    let token =
+        world.all::<i64>("SELECT token FROM durable.claim_runs(1, '{script}', NULL, 1) WHERE id IS NOT NULL").await[0];
+    let fences = [
+        format!("SELECT durable.begin_tx_step_for('{id}', {token}, 1, 2)"),
+        format!("CALL durable.begin_tx_step('{id}', {token}, 1, 2)"),
+        format!("SELECT durable.begin_tx_batch(encode('{id}', 'hex'), '{{{token}}}', 1, 2)"),
+        format!("SELECT durable.hold('{id}', {token})"),
+    ];
+    let move_shard = format!(
+        "SELECT citus_move_shard_placement(shard, source.nodeid, target.nodeid, 'block_writes')
+         FROM durable.shard_of('{id}') AS shard, pg_dist_node source, pg_dist_node target
+         WHERE source.groupid = durable.node_of(shard) AND target.groupid = 3 - source.groupid"
+    );
+    let is_locked = async || {
+        world.count(&format!("(SELECT FROM durable.runs WHERE id = '{id}' FOR UPDATE SKIP LOCKED) AS free")).await == 0
+    };
+    for fence in &fences {
+        let mut step = world.pool.begin().await.unwrap();
+        step.execute(AssertSqlSafe(fence.as_str())).await.unwrap();
+        let meanwhile = async {
+            world.until_any("pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'").await;
+            assert!(is_locked().await, "{fence}");
+            step.rollback().await.unwrap();
+        };
+        soon(async { tokio::join!(world.sql(&move_shard), meanwhile) }).await;
+
+        // The move has copied the shard, and has yet to commit.
+        let mut mover = world.pool.begin().await.unwrap();
+        mover.execute(AssertSqlSafe(move_shard.as_str())).await.unwrap();
+        assert_has!(world.pool.execute(AssertSqlSafe(fence.as_str())).await.unwrap_err(), "lock timeout");
+        mover.commit().await.unwrap();
+        let mut step = world.pool.begin().await.unwrap();
+        step.execute(AssertSqlSafe(fence.as_str())).await.unwrap();
+        assert!(is_locked().await, "{fence}");
+    }
+    let _worker = world.worker::<script>().await;
+    assert_eq!(soon(run.result()).await.unwrap(), "a");
 }

@@ -57,6 +57,7 @@ mod round_trip;
 mod routines;
 mod sagas;
 mod schedules;
+mod shards;
 mod signal_stress;
 mod signals;
 mod slow_links;

@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use durable::dev::Cluster;
+use durable::Error;
 use durable::testing::{Kit, ReplayCheck};
-use durable::{Engine, Error, Status};
 use futures_util::future::join_all;
 use sqlx::{AssertSqlSafe, Executor};
 use support::proxy::Proxy;
 use support::script::script;
-use support::{World, soon, stall, until_status};
+use support::{World, soon};
 
 use crate::assert_has;
 
@@ -56,7 +55,7 @@ async fn an_edited_routine_is_applied_at_launch_with_the_rest_of_its_file_alone(
     assert_has!(blame(&world).await, "its worker died 6 times");
     let after = writers(&world).await;
     let replaced: Vec<_> = after.difference(&before).filter_map(|it| it.split(' ').next()).collect();
-    assert_eq!(replaced, ["blame", "departed", "note_pass", "records_of", "requeue_runs"]);
+    assert_eq!(replaced, ["blame", "departed", "note_pass", "records_of", "requeue_held", "requeue_runs"]);
     let _engine = world.engine().auto_migrate(false).launch().await.unwrap();
 }
 
@@ -174,7 +173,7 @@ async fn the_test_kit_keeps_its_clock_through_an_upgrade() {
     assert!(kit.now().await.unwrap() < std::time::UNIX_EPOCH + std::time::Duration::from_hours(1));
 }
 
-fn texts_under(folder: &str) -> Vec<String> {
+pub fn texts_under(folder: &str) -> Vec<String> {
     fn under(path: &Path) -> Vec<String> {
         match path.is_dir() {
             true => path.read_dir().unwrap().flat_map(|entry| under(&entry.unwrap().path())).collect(),
@@ -185,7 +184,7 @@ fn texts_under(folder: &str) -> Vec<String> {
 }
 
 /// The kind and the name of each object that the files of this folder create.
-fn created_in(folder: &str) -> Vec<(String, String)> {
+pub fn created_in(folder: &str) -> Vec<(String, String)> {
     let text = texts_under(folder).concat();
     let objects = text.lines().filter_map(|line| {
         let definition = line.strip_prefix("CREATE ")?;
@@ -210,45 +209,4 @@ fn every_file_is_applied_and_every_routine_stands_once() {
     for (_, name) in routines {
         assert!(names.insert(name.clone()), "{name} is defined twice");
     }
-}
-
-/// Postgres checks the names in a PL/pgSQL function only when it runs, so these are run too.
-#[tokio::test]
-async fn the_routines_for_citus_load_and_run_on_plain_postgres() {
-    // A server of its own, since only a superuser may give a function a setting of an extension that is not loaded.
-    let world = World::on(Cluster::start().await.unwrap().database().await.unwrap()).await;
-    Engine::builder(world.pool.clone()).migrate().await.unwrap();
-    let definitions = "SELECT proname || ' ' || prosrc || coalesce(pg_get_function_sqlbody(oid), '') FROM pg_proc
-                       WHERE pronamespace = 'durable'::regnamespace";
-    let originals = world.texts(definitions).await;
-
-    world.sql("CREATE TABLE durable.distribution (never boolean)").await;
-    assert!(matches!(world.engine().auto_migrate(false).launch().await, Err(Error::SchemaTooOld { .. })));
-    world.engine().migrate().await.unwrap();
-
-    // One whose arguments differed from its original's would stand beside it, and the original would still be called.
-    let overloaded = "SELECT proname::text FROM pg_proc WHERE pronamespace = 'durable'::regnamespace
-                      GROUP BY proname HAVING count(*) > 1";
-    assert_eq!(world.texts(overloaded).await, [""; 0]);
-    let now = world.texts(definitions).await;
-    let replaced: BTreeSet<_> =
-        originals.iter().filter(|it| !now.contains(it)).filter_map(|it| it.split(' ').next()).collect();
-    assert_eq!(replaced.len(), 35, "{replaced:?}");
-
-    // This is the only one that reads a catalog of Citus's.
-    world
-        .sql("CREATE OR REPLACE FUNCTION durable.require_coordinator() RETURNS boolean LANGUAGE sql RETURN true")
-        .await;
-    crate::guest::tour(&world, world.engine()).await;
-
-    // What the tour does not reach: a takeover, and a hand-off to another build.
-    let client = world.client().await;
-    let run = script::start(&client, "abandoned", "a".to_owned()).await.unwrap();
-    assert_eq!(world.texts("SELECT id FROM durable.unserved").await, ["abandoned"]);
-    world.sql("SELECT durable.claim_runs(1, '{script}', NULL, 1)").await;
-    let _stateless =
-        Engine::builder(world.new_pool(4)).register::<script>().build_id("stateless").launch().await.unwrap();
-    assert_has!(stall(&run).await, "#[state]");
-    let _worker = world.worker::<script>().await;
-    until_status(&run, Status::Completed).await;
 }

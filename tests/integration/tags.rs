@@ -420,11 +420,9 @@ async fn a_page_by_tag_reads_few_rows_however_common_the_tag_is() {
 }
 
 #[tokio::test]
-async fn the_routines_for_citus_set_and_find_tags_on_plain_postgres() {
-    let world = quiet_world().await;
-    world.engine().migrate().await.unwrap();
-    world.sql("CREATE TABLE durable.distribution (never boolean)").await;
-    let engine = world.worker::<order>().await;
+async fn tags_are_set_and_found_across_shards() {
+    let cluster = support::shards::Sharded::new().await;
+    let engine = cluster.engine().register::<order>().launch().await.unwrap();
     let starts = ["a", "b"].map(|id| start(&engine, id, "wait child").tag("id", id).with_signal(GO, true));
     for run in engine.start_all(starts).await.unwrap() {
         assert!(run.is_new());

@@ -14,6 +14,7 @@ pub mod process;
 pub mod proxy;
 pub mod script;
 mod seed;
+pub mod shards;
 pub mod shop;
 mod states;
 pub mod worker;

@@ -24,6 +24,8 @@ struct Shared {
     failing: Mutex<Option<Failing>>,
     failures: AtomicUsize,
     inspection: OnceLock<&'static str>,
+    /// A setting's name and value, as they stand in a startup message.
+    login_setting: OnceLock<String>,
     connections: AtomicUsize,
     recording: Mutex<Option<Recording>>,
     down: watch::Sender<bool>,
@@ -134,6 +136,15 @@ impl Proxy {
     /// As there, an unnamed prepared statement does not survive.
     pub fn inspect_between_transactions(&self, sql: &'static str) {
         self.shared.inspection.set(sql).unwrap();
+    }
+
+    pub fn port(&self) -> u16 {
+        self.options.get_port()
+    }
+
+    /// Gives every connection this setting, by which the server can tell that it came through this proxy.
+    pub fn log_in_with(&self, setting: &str, value: i32) {
+        self.shared.login_setting.set(format!("{setting}\0{value}\0")).unwrap();
     }
 
     /// How many connections have been asked for.
@@ -263,6 +274,13 @@ async fn relay(mut client: TcpStream, server: (String, u16), shared: Arc<Shared>
     server.set_nodelay(true)?;
     let (mut request, mut reply, mut on_reply) = (vec![0; 1 << 16], vec![0; 1 << 16], None);
     let mut session = Session::default();
+    if let Some(setting) = shared.login_setting.get() {
+        let mut startup = vec![0; client.read_u32().await? as usize - 4];
+        client.read_exact(&mut startup).await?;
+        startup.splice(4..4, setting.bytes());
+        server.write_all(&[&(startup.len() as u32 + 4).to_be_bytes()[..], &startup].concat()).await?;
+        session.has_started = true;
+    }
     loop {
         tokio::select! {
             biased;

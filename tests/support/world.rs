@@ -141,9 +141,13 @@ impl World {
         options.max_connections(size).connect_lazy(self.url()).unwrap()
     }
 
-    /// An engine whose shutdown drops its steps at once, as a crash would.
+    /// An engine whose shutdown drops its steps at once, as a crash would. If the pool goes through a proxy, then on Citus all its statements do.
     pub fn engine_on(&self, pool: PgPool) -> Builder {
-        Engine::builder(pool).state(Outside(self.pool.clone())).shutdown_timeout(Duration::ZERO)
+        let is_direct = pool.connect_options().get_port() == self.pool.connect_options().get_port();
+        Engine::builder(pool)
+            .state(Outside(self.pool.clone()))
+            .shutdown_timeout(Duration::ZERO)
+            .connect_to_nodes(is_direct)
     }
 
     pub fn engine(&self) -> Builder {

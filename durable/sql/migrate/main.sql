@@ -76,7 +76,7 @@ BEGIN
             SELECT routine_sets, routine_files INTO applied FROM durable.migrations WHERE version = known;
             EXIT WHEN set_digest = ANY (applied.routine_sets);
 
-            -- On Citus, a second set of files then replaces some of the first. One of those reads an index that is gone.
+            -- On Citus, a second set of files then replaces some of the first, and copies some for each shard.
             IF is_distributed THEN
                 PERFORM set_config('citus.enable_ddl_propagation', 'off', true), set_config('check_function_bodies', 'off', true);
             END IF;

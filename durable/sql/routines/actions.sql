@@ -179,6 +179,7 @@ BEGIN
         RETURN NEXT;
         RETURN;
     END IF;
+    PERFORM durable.lock_shard(act.workflow_id);
     SELECT * INTO run FROM durable.runs WHERE id = act.workflow_id;
     IF run.finished_at IS NOT NULL THEN
         -- A finished run is locked, so that it is neither retried nor deleted meanwhile.

@@ -44,7 +44,7 @@ BEGIN
         RETURN;
     ELSIF durable.has_begun(run) THEN
         -- The pass may be recording the cancellation just now. The children that it starts afterwards are not cancelled.
-        PERFORM durable.visit_children(of_origin, '@cancel', '', moment);
+        PERFORM durable.stop_children(of_id, of_origin, '@cancel', moment);
     ELSE
         UPDATE durable.runs SET status = 'cancelled', finished_at = moment, due_at = NULL WHERE id = of_id;
         INSERT INTO durable.results (workflow_id, run_id, error) VALUES (of_id, run.run_id, failure);

@@ -1,8 +1,26 @@
 -- Citus hooks: functions that the other routines call, and that have work to do only on a distributed schema. There,
--- the files in ../citus/routines replace them. ../citus/distribute.sql says what a function must avoid in order to need
--- no replacement itself.
+-- ../citus/routines/hooks.sql replaces them. ../README.md says what else a routine must heed in order to run on Citus.
 
 CREATE OR REPLACE FUNCTION durable.is_distributed() RETURNS boolean LANGUAGE sql STABLE RETURN false;
+
+-- Keeps the shard that has this run from being moved until the transaction ends. A row's lock does not move with its shard, so
+-- this comes before any statement that locks a run's row, unless that statement is in a shard routine.
+CREATE OR REPLACE FUNCTION durable.lock_shard(of_id text) RETURNS boolean LANGUAGE sql RETURN true;
+
+-- False while a node is down. A shard routine that asks every shard then leaves out those of that node.
+CREATE OR REPLACE FUNCTION durable.has_all_shards() RETURNS boolean LANGUAGE sql STABLE RETURN true;
+
+-- For work that must wait while a node is down.
+CREATE OR REPLACE FUNCTION durable.require_all_shards() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT durable.has_all_shards() THEN
+        RAISE connection_failure USING MESSAGE = 'this needs the runs of every node, and a node is down';
+    END IF;
+    RETURN true;
+END $$;
+
+-- A fencing token that has never been used.
+CREATE OR REPLACE FUNCTION durable.new_token() RETURNS bigint LANGUAGE sql RETURN nextval('durable.tokens');
 
 -- Makes the transaction's commit atomic across all the nodes that it writes to.
 CREATE OR REPLACE FUNCTION durable.commit_as_one() RETURNS boolean LANGUAGE sql RETURN true;
@@ -19,8 +37,11 @@ BEGIN
     RETURN true;
 END $$;
 
--- Raises lock_not_available unless all that has been committed of this run's children can be seen.
-CREATE OR REPLACE FUNCTION durable.await_children(parent_id text) RETURNS boolean LANGUAGE sql RETURN true;
+-- Waits until this run's node shows all that has been committed in two phases.
+CREATE OR REPLACE FUNCTION durable.await_node(of_id text) RETURNS boolean LANGUAGE sql RETURN true;
+
+-- Waits for a commit of this checkpoint that is under way although its sender's backend is gone.
+CREATE OR REPLACE FUNCTION durable.await_checkpoint(of_id text, of_run_id uuid, of_key text) RETURNS boolean LANGUAGE sql RETURN true;
 
 -- Raises an error on any node but the coordinator.
 CREATE OR REPLACE FUNCTION durable.require_coordinator() RETURNS boolean LANGUAGE sql RETURN true;

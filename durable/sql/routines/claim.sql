@@ -1,27 +1,24 @@
--- Claiming runs. The entry points are claim_runs and resume_run, and ready_queues.sql explains how the next run is
--- found.
+-- Claiming runs from one ready queue, or within one queue's limits. claim_order.sql chooses among those, and resume_run
+-- claims a run by its id.
 --
 -- A claim locks a run's row FOR UPDATE, because it changes the token, which is a key column. With a weaker lock, the
 -- update would still have to wait for any holder of KEY SHARE.
 
--- Claims these runs, which the caller has locked, and gives each a new fencing token. `fresh` lists those that have
--- never been claimed. `q` is their queue's limits, and is all null if no limit applies to them.
-CREATE OR REPLACE FUNCTION durable.take_runs(claimant bigint, ids text[], fresh text[], q durable.queue_rules)
-RETURNS SETOF durable.claim LANGUAGE plpgsql AS $$
+-- Claims these runs, which the caller has locked, and gives each a new fencing token. `fresh` lists those that have never been
+-- claimed. The last two say whether a run without a limit key, and one with, keeps its slot. A shard routine.
+CREATE OR REPLACE FUNCTION durable.store_claims(ids text[], claimant bigint, fresh text[], keeps_plain boolean, keeps_keyed boolean)
+RETURNS TABLE (claim durable.claim, holds_children boolean) LANGUAGE plpgsql AS $$
 BEGIN
-    IF q.name IS NOT NULL THEN
-        PERFORM durable.change_keeping(r) FROM durable.runs r
-        WHERE id = ANY (ids) AND (stage = 'keeping') <> (durable.stage_when_claimed(q, stage, limit_key) = 'keeping');
-    END IF;
     RETURN QUERY
     UPDATE durable.runs r
     SET status = 'running', due_at = NULL, was_due_at = due_at, worker = claimant,
-        token = nextval('durable.tokens'), shown = 0, stall = NULL, offered_as = NULL,
+        token = durable.new_token(), shown = 0, stall = NULL, offered_as = NULL,
         started_at = coalesce(started_at, durable.now()),
-        stage = durable.stage_when_claimed(q, stage, limit_key),
-        slot_of = CASE durable.stage_when_claimed(q, stage, limit_key) WHEN 'borrowing' THEN slot_of WHEN 'keeping' THEN origin END
+        stage = CASE WHEN stage = 'borrowing' THEN stage
+                     WHEN keeps_plain OR keeps_keyed AND limit_key IS NOT NULL THEN 'keeping' ELSE 'begun' END,
+        slot_of = CASE WHEN stage = 'borrowing' THEN slot_of WHEN keeps_plain OR keeps_keyed AND limit_key IS NOT NULL THEN origin END
     WHERE id = ANY (ids)
-    RETURNING id, run_id, name, token, (
+    RETURNING (id, run_id, name, token, (
         SELECT i.input::text FROM durable.inputs i
         WHERE i.workflow_id = r.id AND i.run_id = r.run_id
           AND r.id = ANY (fresh) AND pg_column_size(i.input) < 2000
@@ -30,37 +27,83 @@ BEGIN
     ), CASE WHEN (
         SELECT true FROM durable.messages m
         WHERE m.workflow_id = r.id AND m.origin = r.origin AND takers = 0 AND rejection IS NULL ORDER BY noticed LIMIT 1
-    -- The pass also reads the inbox if the parent has a cancellation, which may not have reached this child yet.
-    ) IS NULL AND (r.tie IS NULL OR (
+    -- The pass also reads the inbox if the parent has a cancellation, which may not have reached this child yet. On Citus, the parent
+    -- may be in another shard.
+    ) IS NULL AND (r.tie IS NULL OR NOT durable.is_distributed() AND (
         SELECT true FROM durable.messages m WHERE m.workflow_id = r.parent_id AND m.origin = r.parent_origin AND m.name = '@cancel' LIMIT 1
-    ) IS NULL) THEN wakes END, parent_id IS NOT NULL, durable.micros(scheduled_for),
-    q.name IS NOT NULL, durable.is_gated(q, stage, limit_key), crashes, trace,
+    ) IS NULL) THEN wakes END, parent_id IS NOT NULL, durable.micros(scheduled_for), false, false, crashes, trace,
     -- How long the run waited. That is unknown if it was released as queued, taken over or handed off, since its due
     -- time is then set to its creation time.
-    CASE WHEN was_due_at <> created_at OR started_at = durable.now() THEN date_part('epoch', durable.now() - was_due_at) END;
-    IF cardinality(ids) > coalesce(cardinality(fresh), 0) THEN
-        PERFORM durable.release_children(r) FROM durable.runs r WHERE id = ANY (ids) AND holds_children;
-    END IF;
+    CASE WHEN was_due_at <> created_at OR started_at = durable.now() THEN date_part('epoch', durable.now() - was_due_at) END
+    )::durable.claim, r.holds_children;
 END $$;
 
--- Claims up to `most` due runs from one ready queue whose runs need no slot of a limit key. `line` is its head.
-CREATE OR REPLACE FUNCTION durable.claim_from(claimant bigint, line durable.key_fronts, most integer, q durable.queue_rules)
-RETURNS SETOF durable.claim LANGUAGE plpgsql AS $$
+-- Does store_claims for the first `most` due runs of one ready queue in plain_runs, from `since` on. With `is_alone`, the caller cannot
+-- call complete_claim, and the runs that need it are left. A shard routine.
+CREATE OR REPLACE FUNCTION durable.take_due(
+    claimant bigint, of_name text, in_queue text, at_priority smallint, at_stage text, since timestamptz, most integer,
+    keeps_plain boolean, keeps_keyed boolean, is_alone boolean
+) RETURNS TABLE (claim durable.claim, holds_children boolean) LANGUAGE plpgsql AS $$
+#variable_conflict use_column
 DECLARE
     due   text[];
     fresh text[];
 BEGIN
     SELECT array_agg(id), array_agg(id) FILTER (WHERE started_at IS NULL) INTO due, fresh
     FROM (
-        SELECT id, started_at FROM durable.plain_runs
-        WHERE name = line.name AND queue = line.queue AND priority = line.priority AND stage = line.stage
-          AND due_at BETWEEN line.due_at AND durable.now()
+        SELECT id, started_at FROM durable.plain_runs r
+        WHERE name = of_name AND queue = in_queue AND priority = at_priority AND stage = at_stage
+          AND due_at BETWEEN since AND durable.now() AND NOT (is_alone AND r.holds_children)
         ORDER BY due_at LIMIT most
         FOR UPDATE SKIP LOCKED
     ) AS locked;
     IF due IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM durable.take_runs(claimant, due, fresh, q);
+        RETURN QUERY SELECT * FROM durable.store_claims(due, claimant, fresh, keeps_plain, keeps_keyed);
     END IF;
+END $$;
+
+-- Does the rest of a claim that store_claims has made, of a run whose stage `was` this. `q` is its queue's limits, and is all null if
+-- no limit applies to the run. There is then nothing to do, unless the run holds children.
+CREATE OR REPLACE FUNCTION durable.complete_claim(claim durable.claim, was text, q durable.queue_rules) RETURNS durable.claim
+LANGUAGE plpgsql AS $$
+DECLARE
+    run durable.runs;
+BEGIN
+    SELECT * INTO run FROM durable.runs WHERE id = claim.id;
+    IF (was = 'keeping') <> (run.stage = 'keeping') THEN
+        PERFORM durable.change_keeping(run, claim.fresh_input IS NULL);
+    END IF;
+    IF run.holds_children THEN
+        PERFORM durable.release_children(run);
+    END IF;
+    claim.is_limited := q.name IS NOT NULL;
+    claim.is_gated := durable.is_gated(q, run.stage, run.limit_key);
+    RETURN claim;
+END $$;
+
+-- Claims one run, which the caller has locked.
+CREATE OR REPLACE FUNCTION durable.claim_locked(claimant bigint, wanted text, is_fresh boolean, was text, q durable.queue_rules)
+RETURNS durable.claim LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN durable.complete_claim((
+        SELECT claim FROM durable.store_claims(
+            ARRAY[wanted], claimant, CASE WHEN is_fresh THEN ARRAY[wanted] END, durable.keeps_slot(q, NULL), durable.keeps_slot(q, ''))
+    ), was, q);
+END $$;
+
+-- Claims up to `most` due runs from one ready queue whose runs need no slot of a limit key. `line` is its head.
+CREATE OR REPLACE FUNCTION durable.claim_from(claimant bigint, line durable.key_fronts, most integer, q durable.queue_rules)
+RETURNS SETOF durable.claim LANGUAGE plpgsql AS $$
+DECLARE
+    taken record;
+BEGIN
+    FOR taken IN
+        SELECT * FROM durable.take_due(
+            claimant, line.name, line.queue, line.priority, line.stage, line.due_at, most,
+            durable.keeps_slot(q, NULL), durable.keeps_slot(q, ''), false)
+    LOOP
+        RETURN NEXT CASE WHEN q.name IS NULL AND NOT taken.holds_children THEN taken.claim ELSE durable.complete_claim(taken.claim, line.stage, q) END;
+    END LOOP;
 END $$;
 
 -- The stages of the runs that the queue's overall limits allow to be claimed now, given `room` free slots.
@@ -81,8 +124,8 @@ CREATE OR REPLACE FUNCTION durable.claim_for_key(
     OUT claim durable.claim, OUT was text
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    head  record;
-    fresh text[];
+    head     record;
+    is_fresh boolean;
 BEGIN
     IF NOT durable.key_is_full(q, in_key, holders) THEN
         IF durable.next_token('@' || q.name, '=' || in_key, q.key_rate) > durable.now() THEN
@@ -91,11 +134,13 @@ BEGIN
         SELECT * INTO head FROM durable.heads_of_key(q.name, in_key, q.keeps_slots) f
         WHERE f.name = ANY (names) AND f.stage = ANY (stages) AND f.due_at <= durable.now()
         ORDER BY f.priority DESC, f.due_at LIMIT 1;
-        SELECT stage, CASE WHEN started_at IS NULL THEN ARRAY[id] END INTO was, fresh FROM durable.runs
-        WHERE id = head.id AND least(due_at, 'infinity') <= durable.now() AND offered_as IS DISTINCT FROM '@paused' FOR UPDATE SKIP LOCKED;
+        IF FOUND AND durable.lock_shard(head.id) THEN
+            SELECT stage, started_at IS NULL INTO was, is_fresh FROM durable.runs
+            WHERE id = head.id AND least(due_at, 'infinity') <= durable.now() AND offered_as IS DISTINCT FROM '@paused' FOR UPDATE SKIP LOCKED;
+        END IF;
     END IF;
     IF was IS NOT NULL THEN
-        SELECT * INTO claim FROM durable.take_runs(claimant, ARRAY[head.id], fresh, q);
+        claim := durable.claim_locked(claimant, head.id, is_fresh, was, q);
     END IF;
     IF was = 'new' THEN
         PERFORM durable.spend_token('@' || q.name, '=' || in_key, q.key_rate);
@@ -124,7 +169,7 @@ BEGIN
     IF q.name IS NULL THEN
         RETURN;
     END IF;
-    holders := durable.holders() || claimant;
+    holders := durable.holders_with(claimant);
     room := durable.room(q, holders);
 
     <<claiming>>
@@ -152,81 +197,6 @@ BEGIN
     END LOOP;
 END $$;
 
--- Claims the most urgent runs of these workflows, in these queues or, with null, in any.
---
--- The result may end with an extra row that has no id, and that reuses two columns. `token` is the microseconds until a
--- run is next due. `fresh_input` is the `memory` to pass to the next call, and is set if dead index entries make the
--- search for heads slow (see scan_cost). A call with `search` false looks only where `memory` says.
-CREATE OR REPLACE FUNCTION durable.claim_runs(
-    claimant bigint, names text[], queues text[], most integer, memory text DEFAULT NULL, search boolean DEFAULT true
-) RETURNS SETOF durable.claim LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
-DECLARE
-    known       durable.key_fronts[] := CASE WHEN NOT search THEN memory::durable.key_fronts[] END;
-    cost_before bigint := durable.scan_cost();
-    heads       durable.key_fronts[];
-    extra_row   durable.claim;
-    tagged      boolean;
-    refreshed   boolean;
-    head        durable.key_fronts;
-    limited     text[] := '{}';
-    claimed     integer;
-BEGIN
-    tagged := durable.begin_write(ARRAY[claimant]) IS NOT NULL;
-    refreshed := EXISTS (SELECT 1 FROM durable.key_changes);
-    IF refreshed THEN
-        PERFORM durable.line_up_keys();
-    END IF;
-    names := durable.unpaused(names);
-    -- A run that is handed off to this worker's build is queued under another name, so look for those names too.
-    PERFORM FROM durable.misfits WHERE addressee > '' ORDER BY addressee LIMIT 1;
-    IF FOUND THEN
-        names := names || ARRAY(SELECT durable.addressee(build, n) FROM durable.workers, unnest(names) n WHERE id = claimant);
-    END IF;
-    heads := durable.queue_heads(names, NULL, known);
-    -- Runs may have committed since the check of key_changes above. Those with no limit key are in their ready queues
-    -- at once, and would overtake those with a key unless the keys' heads are refreshed.
-    IF NOT refreshed AND cardinality(heads) > 0 THEN
-        IF EXISTS (SELECT 1 FROM durable.key_changes) THEN
-            PERFORM durable.line_up_keys();
-            heads := durable.queue_heads(names, NULL, known);
-        END IF;
-    END IF;
-    IF NOT search OR durable.scan_cost() - cost_before > 300 + 10 * (cardinality(names) + cardinality(heads)) THEN
-        extra_row.fresh_input := durable.remember_heads(heads, memory::durable.key_fronts[], queues);
-    END IF;
-    FOREACH head IN ARRAY heads LOOP
-        CONTINUE WHEN head.queue <> ALL (queues);
-        IF head.due_at > durable.now() THEN
-            extra_row.token := least(
-                extra_row.token, durable.micros(least(head.due_at, durable.now() + '1 day')) - durable.micros(durable.now()));
-            CONTINUE;
-        END IF;
-        CONTINUE WHEN ARRAY[head.priority || ' ' || head.queue, head.stage || ' ' || head.queue] && limited;
-        IF head.limit_key IS NULL AND head.stage <> 'keeping'
-           AND NOT EXISTS (SELECT 1 FROM durable.queue_rules WHERE name = head.queue AND governs_all)
-        THEN
-            RETURN QUERY SELECT * FROM durable.claim_from(claimant, head, most, NULL);
-        -- Check without the lock first, so that polling a queue which is at its limit writes nothing.
-        ELSIF (SELECT head.stage <> ALL (durable.open_stages(q, durable.room(q, durable.holders()))) FROM durable.queue_rules q
-               WHERE name = head.queue)
-        THEN
-            limited := limited || (head.stage || ' ' || head.queue);
-            CONTINUE;
-        ELSE
-            limited := limited || (head.priority || ' ' || head.queue);
-            RETURN QUERY SELECT * FROM durable.claim_within_limits(claimant, names, head.queue, head.priority, most, known);
-        END IF;
-        GET DIAGNOSTICS claimed = ROW_COUNT;
-        most := most - claimed;
-        EXIT WHEN most <= 0;
-    END LOOP;
-    IF NOT extra_row IS NULL THEN
-        RETURN NEXT extra_row;
-    END IF;
-END $$;
-
 -- Resumes a run, provided that it is of the workflow `expected` and is neither held nor finished. If there is a
 -- claimant that serves the run's queue, and no limit or pause applies, the run is claimed at once. Otherwise it is made due.
 CREATE OR REPLACE FUNCTION durable.resume_run(wanted text, expected text, claimant bigint, queues text[])
@@ -236,7 +206,7 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 DECLARE
     run durable.runs;
 BEGIN
-    PERFORM durable.begin_write(ARRAY[claimant]);
+    PERFORM durable.begin_write(ARRAY[claimant]), durable.lock_shard(wanted);
     SELECT * INTO run FROM durable.runs
     WHERE id = wanted AND name = expected AND token IS NULL AND finished_at IS NULL FOR UPDATE;
     IF NOT FOUND THEN
@@ -253,7 +223,7 @@ BEGIN
           AND NOT EXISTS (SELECT 1 FROM durable.queue_rules WHERE name = run.queue AND governs_all)
           AND run.offered_as IS DISTINCT FROM '@paused' AND expected = ANY (durable.unpaused(ARRAY[expected]))
     THEN
-        RETURN QUERY SELECT * FROM durable.take_runs(claimant, ARRAY[wanted], NULL, NULL);
+        RETURN NEXT durable.claim_locked(claimant, wanted, false, run.stage, NULL);
     ELSE
         UPDATE durable.runs SET status = 'queued', due_at = least(due_at, durable.now()) WHERE id = wanted;
         PERFORM durable.note_key_changes(ARRAY[wanted]);

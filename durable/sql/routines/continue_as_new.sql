@@ -13,11 +13,12 @@ DECLARE
     new_run_id uuid := gen_random_uuid();
     old_input  jsonb;
 BEGIN
+    PERFORM durable.lock_shard(held_id);
     SELECT run_id, origin INTO old FROM durable.runs WHERE id = held_id AND token = held_token FOR UPDATE;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
-    PERFORM durable.await_children(held_id);
+    PERFORM durable.stop_children(held_id, old.origin, '@cancel');
     UPDATE durable.runs
     SET run_id = new_run_id, status = 'queued', due_at = durable.now(), worker = NULL, token = NULL, cut_short = false,
         refused_by = NULL, crashes = 0, on_trial = false, trace = NULL, awaits = NULL
@@ -49,7 +50,6 @@ BEGIN
     ELSE
         PERFORM durable.erase_records(held_id, old.origin, old.run_id, 'history', 1000);
     END IF;
-    PERFORM durable.tell_children(ARRAY[old.origin], '@cancel');
     RETURN true;
 END $$;
 

@@ -1,5 +1,5 @@
 -- Counting runs. Each count is of one range of an index, so no row is grouped, and few are fetched. listing.sql says what a kind is.
--- The functions are STABLE, so all the counts of one call come from one snapshot.
+-- The functions are STABLE, so all the counts of one call come from one snapshot. The first two are shard routines.
 
 -- How many runs there are of each kind, among those that were created in this range. A null status list, name or queue matches every run.
 CREATE OR REPLACE FUNCTION durable.count_runs(statuses text[], only_name text, only_queue text, since timestamptz, before_at timestamptz)

@@ -38,6 +38,7 @@ END $$;
 -- `successor`. A run that is no longer held back is left as it is. Returns false if the run is locked.
 CREATE OR REPLACE FUNCTION durable.end_debounce(entry durable.debounces, successor text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM durable.lock_shard(entry.workflow_id);
     PERFORM FROM durable.held_back WHERE id = entry.workflow_id AND origin = entry.origin FOR UPDATE SKIP LOCKED;
     IF FOUND AND successor IS NULL THEN
         UPDATE durable.runs SET status = 'queued', due_at = entry.due_at WHERE id = entry.workflow_id;

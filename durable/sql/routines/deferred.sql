@@ -9,6 +9,7 @@
 --   'run'       the data of a deleted run; the subject is its run_id (retention.sql)
 --   'tags'      the values that a transaction's tags have superseded (tags.sql)
 --   'slots'     correcting the count of a queue's kept slots, for no run; the subject is the queue (kept_slots.sql)
+--   'heads'     refreshing all of a queue's limit keys once no node is down, for no run; the subject is the queue (queue_limits.sql)
 
 CREATE OR REPLACE FUNCTION durable.defer(
     of_id text, of_origin uuid, new_kind text, new_subject text, last_child text DEFAULT '', until timestamptz DEFAULT 'infinity'
@@ -45,6 +46,7 @@ BEGIN
             INSERT INTO durable.wakes (workflow_id, origin, cause) VALUES (work.workflow_id, work.origin, '@cancel');
         END IF;
     WHEN 'children' THEN
+        PERFORM durable.require_all_shards();
         PERFORM durable.visit_children(work.origin, work.subject, work.after_id, work.created_by, most);
     WHEN 'keys' THEN
         PERFORM durable.erase_keys(work.workflow_id, work.origin, most);
@@ -52,13 +54,16 @@ BEGIN
         PERFORM durable.erase_old_tags(work.workflow_id, work.origin);
     WHEN 'slots' THEN
         PERFORM durable.recount_slots(work.subject);
+    WHEN 'heads' THEN
+        PERFORM durable.require_all_shards(), durable.lock_queue(work.subject), durable.note_all_keys(work.subject);
     ELSE
         PERFORM durable.erase_records(work.workflow_id, work.origin, work.subject::uuid, work.kind, most);
     END CASE;
 END $$;
 
 -- Records that a batch has failed, and when to try it again. A run that has not been woken for `stall_after` is stalled.
--- Its wake stays, so that a termination is still carried out once the cause is gone.
+-- Its wake stays, so that a termination is still carried out once the cause is gone. With `is_lock`, the cause is another
+-- transaction or a node that is down, and the run only waits.
 CREATE OR REPLACE FUNCTION durable.postpone(work durable.deferred, why text, is_lock boolean, stall_after interval)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -67,6 +72,7 @@ BEGIN
         due_at = durable.now() + least(interval '10 milliseconds' * 2 ^ least(tries, 20), stall_after / 5)
     WHERE id = work.id;
     IF work.kind = 'wake' AND NOT is_lock AND work.tries >= 4 AND durable.now() - work.failing_since >= stall_after THEN
+        PERFORM durable.lock_shard(work.workflow_id);
         PERFORM FROM durable.runs
         WHERE id = work.workflow_id AND origin = work.origin AND started_at IS NOT NULL AND finished_at IS NULL AND status <> 'stalled'
         FOR UPDATE SKIP LOCKED;
@@ -99,7 +105,7 @@ BEGIN
             PERFORM durable.commit_as_one(), durable.do_batch(work);
             DELETE FROM durable.deferred WHERE id = work.id;
         EXCEPTION WHEN OTHERS OR query_canceled THEN
-            PERFORM durable.postpone(work, SQLERRM, SQLSTATE = '55P03', stall_after);
+            PERFORM durable.postpone(work, SQLERRM, SQLSTATE IN ('55P03', '08006'), stall_after);
         END;
     END LOOP;
     RETURN tried;

@@ -4,17 +4,19 @@
 -- Records what the pass keeps failing at. Returns false if the token is stale.
 --
 -- That this succeeds is the worker's evidence that the database is not away. So it commits as any write does,
--- and takes the lock that a write takes on each table of runs. If one of those is locked, or a node or the synchronous
--- standby is down, the fault is not this run's.
+-- and takes the lock that a write takes on each table of runs. If one of those is locked, or the run's node or the
+-- synchronous standby is down, the fault is not this run's.
 CREATE OR REPLACE FUNCTION durable.note_fault(held_id text, held_token bigint, new_doing text, new_tries integer, new_error text)
 RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = '50ms' AS $$
 BEGIN
-    PERFORM durable.begin_write(NULL);
-    LOCK durable.runs, durable.inputs, durable.results, durable.checkpoints, durable.failed_attempts, durable.messages,
-         durable.wakes, durable.updates IN ROW EXCLUSIVE MODE;
+    PERFORM durable.begin_write(NULL), durable.lock_shard(held_id);
+    IF durable.has_all_shards() THEN
+        LOCK durable.runs, durable.inputs, durable.results, durable.checkpoints, durable.failed_attempts, durable.messages,
+             durable.wakes, durable.updates IN ROW EXCLUSIVE MODE;
+    END IF;
     -- The run's row is not locked, because a lock on it may be what the pass is failing at.
     PERFORM FROM durable.runs WHERE id = held_id AND token = held_token;
     IF NOT FOUND THEN
@@ -23,7 +25,8 @@ BEGIN
     INSERT INTO durable.faults AS f (workflow_id, token, doing, tries, error)
     VALUES (held_id, held_token, new_doing, new_tries, new_error)
     ON CONFLICT (workflow_id) DO UPDATE SET token = held_token, doing = new_doing, tries = new_tries, error = new_error
-    WHERE f.token <= held_token;
+    -- On Citus, tokens are in no order.
+    WHERE f.token <= held_token OR durable.is_distributed();
     RETURN true;
 END $$;
 
@@ -69,14 +72,12 @@ END $$;
 -- Stalls a run until an operator resumes it. The run has started and is unfinished, and the caller has locked it.
 -- `is_cut_short` says that a step may have had its effect without getting a checkpoint.
 CREATE OR REPLACE FUNCTION durable.stall_run(wanted text, reason text, is_cut_short boolean) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    workflow text;
 BEGIN
     UPDATE durable.runs
     SET status = 'stalled', stall = reason, due_at = NULL, worker = NULL, token = NULL, refused_by = NULL,
         offered_as = CASE WHEN offered_as = '@paused' THEN offered_as END, on_trial = false, cut_short = cut_short OR is_cut_short
-    WHERE id = wanted RETURNING name INTO workflow;
-    PERFORM durable.note_stall(wanted, workflow), durable.note_key_changes(ARRAY[wanted]);
+    WHERE id = wanted;
+    PERFORM durable.note_stalls(ARRAY[wanted]), durable.note_key_changes(ARRAY[wanted]);
 END $$;
 
 -- Ends a pass, and stalls its run until an operator resumes it. It shares little with release_runs, which may be
@@ -87,6 +88,7 @@ SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = '50ms' AS $$
 BEGIN
+    PERFORM durable.lock_shard(held_id);
     PERFORM FROM durable.runs WHERE id = held_id AND token = held_token FOR UPDATE;
     IF NOT FOUND THEN
         RETURN false;

@@ -9,6 +9,7 @@ SET lock_timeout = '50ms' AS $$
 DECLARE
     held uuid;
 BEGIN
+    PERFORM durable.lock_shard(held_id);
     SELECT origin INTO held FROM durable.runs WHERE id = held_id AND token = held_token FOR KEY SHARE;
     RETURN held;
 END $$;
@@ -37,6 +38,7 @@ SET lock_timeout = '50ms' AS $$
 DECLARE
     history uuid;
 BEGIN
+    PERFORM durable.lock_shard(held_id);
     SELECT run_id INTO history FROM durable.runs WHERE id = held_id AND token = held_token FOR KEY SHARE;
     IF FOUND THEN
         -- A callback can then be completed again.

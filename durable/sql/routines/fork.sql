@@ -238,7 +238,6 @@ BEGIN
     INSERT INTO durable.inputs (workflow_id, run_id, input) VALUES (fork_id, fork.run_id, given);
 
     -- This locks the children, so none can end between here and the copying of their results.
-    PERFORM durable.await_children(run.id);
     SELECT * INTO children FROM durable.mend_children(run, fork, history, redone, true, from_key);
     -- A child that gives its failure again would only have the fork do the undone work, and undo it once more.
     IF cardinality(children.stuck) > 0 AND NOT despite_undo AND durable.follows_compensations(history, target) THEN

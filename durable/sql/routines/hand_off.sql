@@ -27,25 +27,37 @@ END $$;
 
 -- Hands each of these runs off to its first addressee, or stalls it if it has none. The runs have a mismatch, and the
 -- caller has locked them. A paused run is handed off once it is unpaused.
-CREATE OR REPLACE FUNCTION durable.offer_runs(ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION durable.offer_runs(ids text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    run record;
 BEGIN
-    UPDATE durable.runs r SET (status, due_at, offered_as) = (
-        SELECT CASE WHEN cardinality(a) > 0 THEN 'queued' ELSE 'stalled' END,
-               CASE WHEN cardinality(a) > 0 THEN r.created_at END, a[1]
-        FROM durable.addressees(r.name, r.queue, r.refused_by) AS a)
-    WHERE id = ANY (ids) AND offered_as IS DISTINCT FROM '@paused';
-    PERFORM durable.note_stall(id, name) FROM durable.runs WHERE id = ANY (ids) AND due_at + '0' IS NULL;
-    PERFORM durable.note_key_changes(ids);
+    FOR run IN
+        SELECT id, (durable.addressees(name, queue, refused_by))[1] AS addressee FROM durable.read_runs(ids)
+        WHERE offered_as IS DISTINCT FROM '@paused'
+    LOOP
+        UPDATE durable.runs
+        SET status = CASE WHEN run.addressee IS NULL THEN 'stalled' ELSE 'queued' END,
+            due_at = CASE WHEN run.addressee IS NOT NULL THEN created_at END, offered_as = run.addressee
+        WHERE id = run.id;
+    END LOOP;
+    PERFORM durable.note_stalls(ids), durable.note_key_changes(ids);
 END $$;
 
--- Locks a batch of the mismatched runs of one kind, and returns their ids. Runs are of one kind if they have the same
--- addressee, workflow, queue and `refused_by`.
-CREATE OR REPLACE FUNCTION durable.lock_misfits(kind durable.misfits) RETURNS text[] LANGUAGE plpgsql AS $$
+-- The next kind of mismatched run after this one. Runs are of one kind if they have the same addressee, workflow, queue and
+-- `refused_by`. A shard routine.
+CREATE OR REPLACE FUNCTION durable.next_misfit(to_whom text, of_name text, in_queue text, refusers bigint[])
+RETURNS TABLE (addressee text, name text, queue text, refused_by bigint[]) LANGUAGE sql STABLE AS $$
+    SELECT addressee, name, queue, refused_by FROM durable.misfits m
+    WHERE (addressee, name, queue, refused_by) > (to_whom, of_name, in_queue, refusers)
+    ORDER BY addressee, name, queue, refused_by LIMIT 1
+$$;
+
+-- Locks some of the runs of one kind, and returns their ids. A shard routine.
+CREATE OR REPLACE FUNCTION durable.lock_misfits(to_whom text, of_name text, in_queue text, refusers bigint[], most integer)
+RETURNS SETOF text LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN ARRAY(
-        SELECT id FROM durable.misfits
-        WHERE (addressee, name, queue, refused_by) = (kind.addressee, kind.name, kind.queue, kind.refused_by)
-        LIMIT 1000 FOR UPDATE SKIP LOCKED);
+    RETURN QUERY SELECT id FROM durable.misfits m WHERE (addressee, name, queue, refused_by) = (to_whom, of_name, in_queue, refusers)
+    LIMIT most FOR UPDATE SKIP LOCKED;
 END $$;
 
 -- Brings a batch of hand-offs up to date with the builds that are live, and returns how many runs it changed. To find
@@ -60,15 +72,13 @@ DECLARE
     done integer := 0;
 BEGIN
     LOOP
-        SELECT * INTO kind FROM durable.misfits
-        WHERE (addressee, name, queue, refused_by) > (kind.addressee, kind.name, kind.queue, kind.refused_by)
-        ORDER BY addressee, name, queue, refused_by LIMIT 1;
+        SELECT '', * INTO kind FROM durable.next_misfit(kind.addressee, kind.name, kind.queue, kind.refused_by);
         IF NOT FOUND OR done >= 1000 THEN
             RETURN done;
         END IF;
         live := durable.addressees(kind.name, kind.queue, kind.refused_by);
         CONTINUE WHEN kind.addressee = ANY (live) OR kind.addressee = '@paused' OR (kind.addressee = '' AND cardinality(live) = 0);
-        ids := durable.lock_misfits(kind);
+        ids := ARRAY(SELECT * FROM durable.lock_misfits(kind.addressee, kind.name, kind.queue, kind.refused_by, 1000));
         PERFORM durable.offer_runs(ids);
         done := done + cardinality(ids);
     END LOOP;

@@ -105,6 +105,7 @@ DECLARE
     undone      text;
     message_id  bigint;
 BEGIN
+    PERFORM durable.lock_shard(held_id);
     SELECT run_id INTO held_run_id FROM durable.runs WHERE id = held_id AND token = held_token FOR KEY SHARE;
     IF NOT FOUND THEN
         RETURN;

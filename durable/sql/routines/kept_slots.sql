@@ -2,6 +2,8 @@
 --
 -- A queue may have any number of kept slots, so a claim cannot count them all. Taking a slot and giving it up each add a
 -- change to slot_counts, in the same commit, and merge the earlier changes that nobody has locked. So neither waits.
+--
+-- On Citus nothing is counted here, because a change would be seen before the run's own row. A claim counts the runs' rows instead.
 
 -- Whether a row of slot_counts is for a slot that its keeper has given up, and that a descendant still borrows.
 CREATE OR REPLACE FUNCTION durable.is_still_shared(c durable.slot_counts) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
@@ -15,6 +17,9 @@ CREATE OR REPLACE FUNCTION durable.count_slot(run durable.runs, by integer) RETU
 DECLARE
     in_scope text;
 BEGIN
+    IF durable.is_distributed() THEN
+        RETURN;
+    END IF;
     FOREACH in_scope IN ARRAY array_remove(ARRAY['', run.limit_key], NULL) LOOP
         INSERT INTO durable.slot_counts (queue, scope, change, limit_key, slot_of)
         SELECT run.queue, in_scope, by, coalesce(run.limit_key, ''), CASE WHEN by < 0 THEN run.slot_of END WHERE by <> 0;
@@ -29,29 +34,12 @@ BEGIN
     END LOOP;
 END $$;
 
--- How many slots are kept, in the whole queue or under one limit key. A few are counted from the runs' own rows, one run
--- for each slot, so that a row which is deleted by hand cannot leak the slots of a small queue.
+-- How many slots have been counted as kept, in the whole queue or under one limit key.
 CREATE OR REPLACE FUNCTION durable.kept_slots(in_queue text, only_key text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    counted bigint := (
-        SELECT sum(change) FROM durable.slot_counts c
-        WHERE queue = in_queue AND scope = coalesce(only_key, '') AND (slot_of IS NULL OR NOT durable.is_still_shared(c)));
 BEGIN
-    IF counted > 32 THEN
-        RETURN counted;
-    END IF;
     RETURN (
-        WITH RECURSIVE slot (limit_key, slot_of) AS (
-            SELECT coalesce(only_key, '') COLLATE "C", '00000000-0000-0000-0000-000000000000'::uuid
-            UNION ALL
-            SELECT following.* FROM slot s, LATERAL (
-                SELECT limit_key, slot_of FROM durable.slot_keepers
-                WHERE queue = in_queue AND (limit_key, slot_of) > (s.limit_key, s.slot_of)
-                ORDER BY limit_key, slot_of LIMIT 1
-            ) AS following
-            WHERE following.limit_key = coalesce(only_key, following.limit_key)
-        )
-        SELECT count(*) - 1 FROM slot);
+        SELECT coalesce(sum(change), 0) FROM durable.slot_counts c
+        WHERE queue = in_queue AND scope = coalesce(only_key, '') AND (slot_of IS NULL OR NOT durable.is_still_shared(c)));
 END $$;
 
 -- Corrects the count for the whole queue. The count and the runs are read in one snapshot, so runs may finish meanwhile.
@@ -81,6 +69,7 @@ BEGIN
             RETURN NULL;
         END IF;
     END LOOP;
+    PERFORM durable.lock_shard(run.id);
     -- The lock keeps the lender from giving up its slot before the child is seen to share it. If the lender is being claimed
     -- or released just now, this fails, and the caller tries again.
     PERFORM FROM durable.runs WHERE id = run.id AND slot_of::text = run.slot_of::text AND finished_at IS NULL FOR KEY SHARE NOWAIT;
@@ -103,22 +92,17 @@ BEGIN
     RETURN true;
 END $$;
 
--- The stage that a claim under these limits gives a run.
-CREATE OR REPLACE FUNCTION durable.stage_when_claimed(q durable.queue_rules, stage text, limit_key text) RETURNS text
-LANGUAGE sql IMMUTABLE RETURN CASE
-    WHEN stage = 'borrowing' THEN stage
-    WHEN q.keeps_slots AND durable.is_gated(q, 'begun', limit_key) THEN 'keeping'
-    ELSE 'begun'
-END;
+-- Whether a run with this limit key keeps the slot that a claim under these limits gives it.
+CREATE OR REPLACE FUNCTION durable.keeps_slot(q durable.queue_rules, limit_key text) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN (q.keeps_slots AND durable.is_gated(q, 'begun', limit_key)) IS TRUE;
 
--- Called before a claim makes this run keep a slot, or stop keeping one. A run that has had passes without a kept slot may
+-- Called when a claim has made this run keep a slot, or stop keeping one. A run that has had passes without a kept slot may
 -- have descendants, which must now borrow it.
-CREATE OR REPLACE FUNCTION durable.change_keeping(run durable.runs) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION durable.change_keeping(run durable.runs, has_had_passes boolean) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF NOT durable.is_distributed() THEN
-        PERFORM durable.count_slot(run, CASE WHEN run.stage = 'keeping' THEN -1 ELSE 1 END);
-    END IF;
-    IF run.stage <> 'keeping' AND run.started_at IS NOT NULL THEN
+    run.slot_of := run.origin;
+    PERFORM durable.count_slot(run, CASE WHEN run.stage = 'keeping' THEN 1 ELSE -1 END);
+    IF run.stage = 'keeping' AND has_had_passes THEN
         PERFORM durable.defer(run.id, run.origin, 'children', 'lend');
     END IF;
 END $$;

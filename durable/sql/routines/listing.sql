@@ -3,6 +3,8 @@
 -- Runs with the same status, workflow and queue are of one kind, and a listing merges the newest runs of each kind from
 -- the index runs_listed. That index leaves out held runs, which saves most writes to it. They are read separately, and
 -- there are only as many of them as the workers have slots.
+--
+-- Both functions are shard routines.
 
 -- The kinds of the runs that are not held. It skips through the index, and reads one run of each kind.
 CREATE OR REPLACE FUNCTION durable.kinds() RETURNS TABLE (status text, name text, queue text) LANGUAGE plpgsql STABLE AS $$

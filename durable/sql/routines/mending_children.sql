@@ -60,6 +60,7 @@ DECLARE
 BEGIN
     SELECT '{}', '{}', '{}', '{}', false INTO listed, outdated, anew, stuck, holds;
     FOR start IN SELECT * FROM durable.unreceived_children(history, redone) LOOP
+        PERFORM durable.lock_shard(start.id), durable.await_run(start.id);
         SELECT * INTO child FROM durable.runs WHERE id = start.id FOR NO KEY UPDATE;
         CONTINUE WHEN child.tie = 'detached';
         SELECT '{}', NULL, false INTO more, obstacle, is_undone;

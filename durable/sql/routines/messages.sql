@@ -99,6 +99,7 @@ CREATE OR REPLACE FUNCTION durable.terminate(doomed text, doomed_origin uuid) RE
 DECLARE
     current uuid;
 BEGIN
+    PERFORM durable.lock_shard(doomed);
     SELECT run_id INTO current FROM durable.runs
     WHERE id = doomed AND origin = doomed_origin AND finished_at IS NULL FOR UPDATE SKIP LOCKED;
     IF FOUND THEN

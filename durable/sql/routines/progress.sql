@@ -15,6 +15,7 @@ DECLARE
     latest    record;
     is_repeat boolean := false;
 BEGIN
+    PERFORM durable.lock_shard(held_id);
     -- The run's row stays locked until the commit, so updates are numbered in commit order and a reader's cursor misses
     -- none. The row is not changed, because an open tx step would keep every old version of it.
     SELECT run_id, origin, published INTO run FROM durable.runs WHERE id = held_id AND token = held_token FOR NO KEY UPDATE;

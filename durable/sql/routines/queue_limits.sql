@@ -26,6 +26,7 @@ LANGUAGE sql IMMUTABLE RETURN q.paused IS TRUE
     OR (stage = 'begun' AND (q.concurrency IS NOT NULL OR (q.key_concurrency IS NOT NULL AND limit_key IS NOT NULL)));
 
 -- The workers that hold runs, whether or not they still have a lease. It is STABLE, so it uses its caller's snapshot.
+-- A shard routine.
 CREATE OR REPLACE FUNCTION durable.holders() RETURNS bigint[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -37,28 +38,63 @@ BEGIN
         SELECT id FROM holder WHERE id IS NOT NULL);
 END $$;
 
--- How many of the queue's slots are free. Null if it has no limit.
-CREATE OR REPLACE FUNCTION durable.room(q durable.queue_rules, holders bigint[]) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+-- The `holders` to pass to the functions below, for a caller who is about to claim as `claimant`. On Citus it is null, and each
+-- shard finds its own.
+CREATE OR REPLACE FUNCTION durable.holders_with(claimant bigint) RETURNS bigint[] LANGUAGE sql STABLE
+RETURN CASE WHEN NOT durable.is_distributed() THEN durable.holders() || claimant END;
+
+-- The slots in use in the whole queue, or under one limit key: a row that counts those of running runs and, if `with_kept` is set, a
+-- row for each that is kept. A shard routine.
+CREATE OR REPLACE FUNCTION durable.slots_taken(in_queue text, only_key text, holders bigint[], with_kept boolean)
+RETURNS TABLE (running bigint, kept uuid) LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF q.concurrency IS NULL THEN
-        RETURN NULL;
+    holders := coalesce(holders, durable.holders());
+    IF only_key IS NULL THEN
+        SELECT count(*) INTO running FROM durable.runs WHERE worker = ANY (holders) AND queue = in_queue AND stage = 'begun' AND status = 'running';
+    ELSE
+        SELECT count(*) INTO running FROM durable.runs
+        WHERE worker = ANY (holders) AND queue = in_queue AND limit_key = only_key AND stage = 'begun' AND status = 'running';
     END IF;
-    RETURN q.concurrency - durable.kept_slots(q.name, NULL)
-        - (SELECT count(*) FROM durable.runs
-           WHERE worker = ANY (holders) AND queue = q.name AND stage = 'begun' AND status = 'running');
+    RETURN NEXT;
+    IF with_kept THEN
+        RETURN QUERY
+        WITH RECURSIVE slot (limit_key, slot_of) AS (
+            SELECT coalesce(only_key, '') COLLATE "C", '00000000-0000-0000-0000-000000000000'::uuid
+            UNION ALL
+            SELECT following.* FROM slot s, LATERAL (
+                SELECT limit_key, slot_of FROM durable.slot_keepers k
+                WHERE queue = in_queue AND (limit_key, slot_of) > (s.limit_key, s.slot_of)
+                ORDER BY limit_key, slot_of LIMIT 1
+            ) AS following
+            WHERE following.limit_key = coalesce(only_key, following.limit_key)
+        )
+        SELECT 0::bigint, slot_of FROM slot OFFSET 1;
+    END IF;
 END $$;
 
--- Whether all the slots of this limit key are taken.
-CREATE OR REPLACE FUNCTION durable.key_is_full(q durable.queue_rules, in_key text, holders bigint[]) RETURNS boolean
+-- How many of the `most` slots of the whole queue, or of one limit key, are free. None is while a node is down, whose runs may have them.
+--
+-- A few kept slots are counted from the runs' own rows, so that a row which is deleted by hand cannot leak the slots of a small queue.
+CREATE OR REPLACE FUNCTION durable.free_slots(most integer, in_queue text, only_key text, holders bigint[]) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    counted bigint := durable.kept_slots(in_queue, only_key);
+    is_few  boolean := counted <= 32;
 BEGIN
-    IF q.key_concurrency IS NULL OR in_key IS NULL THEN
-        RETURN false;
+    IF NOT durable.has_all_shards() THEN
+        RETURN 0;
     END IF;
-    RETURN q.key_concurrency <= durable.kept_slots(q.name, in_key)
-      + (SELECT count(*) FROM durable.runs
-         WHERE worker = ANY (holders) AND queue = q.name AND limit_key = in_key AND stage = 'begun' AND status = 'running');
+    RETURN (SELECT most - sum(running) - CASE WHEN is_few THEN count(DISTINCT kept) ELSE counted END
+            FROM durable.slots_taken(in_queue, only_key, holders, is_few));
 END $$;
+
+-- How many of the queue's slots are free. Null if it has no limit.
+CREATE OR REPLACE FUNCTION durable.room(q durable.queue_rules, holders bigint[]) RETURNS bigint LANGUAGE sql STABLE
+RETURN CASE WHEN q.concurrency IS NOT NULL THEN durable.free_slots(q.concurrency, q.name, NULL, holders) END;
+
+-- Whether all the slots of this limit key are taken.
+CREATE OR REPLACE FUNCTION durable.key_is_full(q durable.queue_rules, in_key text, holders bigint[]) RETURNS boolean LANGUAGE sql STABLE
+RETURN CASE WHEN q.key_concurrency IS NULL OR in_key IS NULL THEN false ELSE durable.free_slots(q.key_concurrency, q.name, in_key, holders) <= 0 END;
 
 -- Recomputes a limit key's rows in key_fronts. A key with no free slot gets none, and no head is due before `earliest`.
 -- The caller holds the queue's lock.
@@ -69,6 +105,10 @@ DECLARE
 BEGIN
     DELETE FROM durable.key_changes WHERE queue = q.name AND limit_key = in_key;
     DELETE FROM durable.key_fronts WHERE queue = q.name AND limit_key = in_key;
+    IF NOT durable.has_all_shards() THEN
+        PERFORM durable.defer('', gen_random_uuid(), 'heads', q.name)
+        WHERE NOT EXISTS (SELECT FROM durable.deferred WHERE workflow_id = '' AND kind = 'heads' AND subject = q.name);
+    END IF;
     IF NOT durable.key_is_full(q, in_key, holders) THEN
         token_at := durable.next_token('@' || q.name, '=' || in_key, q.key_rate);
         INSERT INTO durable.key_fronts (name, queue, priority, stage, due_at, limit_key)
@@ -99,7 +139,7 @@ BEGIN
         END IF;
         q := durable.try_lock_queue(changed);
         CONTINUE WHEN q.name IS NULL;
-        holders := durable.holders();
+        holders := durable.holders_with(NULL);
         change.rank := -32768;
         change.id := 0;
         FOR i IN 1..128 LOOP
@@ -115,7 +155,7 @@ END $$;
 -- Whether the queue lets a run that has waited in its worker's memory go on now.
 CREATE OR REPLACE FUNCTION durable.has_slot_for(q durable.queue_rules, run durable.runs) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    holders bigint[] := durable.holders();
+    holders bigint[] := durable.holders_with(NULL);
 BEGIN
     RETURN (q.paused OR run.stage = 'begun' AND (durable.room(q, holders) <= 0 OR durable.key_is_full(q, run.limit_key, holders)))
         IS NOT TRUE;
@@ -176,7 +216,6 @@ BEGIN
     IF (old.key_concurrency, old.keeps_slots, (old.key_rate).most, (old.key_rate).period)
         IS DISTINCT FROM (new_key_concurrency, new_keeps_slots, new_key_rate.most, new_key_rate.period)
     THEN
-        INSERT INTO durable.key_changes (queue, limit_key, rank)
-        SELECT DISTINCT queue, limit_key, -priority FROM durable.keyed_runs WHERE queue = queue_name;
+        PERFORM durable.note_all_keys(queue_name);
     END IF;
 END $$;

@@ -129,10 +129,11 @@ LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
+    PERFORM durable.await_checkpoint(of_id, of_run_id, of_key);
     RETURN QUERY SELECT * FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = of_run_id AND key = of_key;
 END $$;
 
--- The status of each of these runs and, if `with_results` is set, the results of those that have finished.
+-- The status of each of these runs and, if `with_results` is set, the results of those that have finished. A shard routine.
 CREATE OR REPLACE FUNCTION durable.read_states(ids text[], with_results boolean)
 RETURNS TABLE (id text, name text, status text, finished boolean, stall text, output text, error text)
 LANGUAGE plpgsql STABLE
@@ -150,6 +151,16 @@ BEGIN
     WHERE r.id = ANY (ids);
 END $$;
 
+-- The rows of these runs. A shard routine.
+CREATE OR REPLACE FUNCTION durable.read_runs(ids text[]) RETURNS SETOF durable.runs LANGUAGE sql STABLE AS $$
+    SELECT * FROM durable.runs WHERE id = ANY (ids)
+$$;
+
+-- The id, run id and token of each run that this worker holds. A shard routine.
+CREATE OR REPLACE FUNCTION durable.runs_held_by(holder bigint) RETURNS TABLE (id text, run_id uuid, token bigint) LANGUAGE sql STABLE AS $$
+    SELECT id, run_id, token FROM durable.runs WHERE worker OPERATOR(pg_catalog.=) holder
+$$;
+
 -- For each of these runs that is held: its token, its wake counter, whether it must yield its slot while it waits, and whether it is
 -- paused. The runs are looked up by id, because the index on worker has dead entries for all the runs that a worker has held.
 CREATE OR REPLACE FUNCTION durable.read_held_runs(ids text[]) RETURNS TABLE (token bigint, wakes bigint, is_gated boolean, is_paused boolean)
@@ -160,8 +171,8 @@ BEGIN
     RETURN QUERY
     SELECT r.token, r.wakes, durable.is_gated(q, stage, limit_key),
            (r.offered_as = '@paused') IS TRUE OR r.name = ANY (ARRAY(SELECT p.name FROM durable.paused_workflows p ORDER BY 1))
-    FROM durable.runs r LEFT JOIN LATERAL (SELECT q FROM durable.queue_rules q WHERE q.name = r.queue LIMIT 1) rules ON true
-    WHERE id = ANY (ids) AND r.token + 0 IS NOT NULL;
+    FROM durable.read_runs(ids) r LEFT JOIN LATERAL (SELECT q FROM durable.queue_rules q WHERE q.name = r.queue LIMIT 1) rules ON true
+    WHERE r.token + 0 IS NOT NULL;
 END $$;
 
 -- What workers of format 1 call.

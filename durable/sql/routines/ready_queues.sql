@@ -13,34 +13,46 @@
 CREATE OR REPLACE FUNCTION durable.note_key_changes(ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO durable.key_changes (queue, limit_key, rank)
-    SELECT queue, limit_key, -max(priority) FROM durable.runs WHERE id = ANY (ids) AND limit_key IS NOT NULL
+    SELECT queue, limit_key, -max(priority) FROM durable.read_runs(ids) WHERE limit_key IS NOT NULL
     GROUP BY queue, limit_key ORDER BY min(due_at);
 END $$;
 
--- The heads of these workflows' ready queues, due or not, in the order in which to serve them. A null `only_queue`
--- means all queues.
+-- The same for every limit key of a queue.
+CREATE OR REPLACE FUNCTION durable.note_all_keys(of_queue text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO durable.key_changes (queue, limit_key, rank)
+    SELECT DISTINCT queue, limit_key, -priority FROM durable.keyed_runs WHERE queue = of_queue;
+END $$;
+
+-- The heads of these workflows' ready queues in plain_runs, due or not. A null `only_queue` means all queues. A shard routine.
+CREATE OR REPLACE FUNCTION durable.plain_heads(names text[], only_queue text)
+RETURNS TABLE (name text, queue text, priority smallint, stage text, due_at timestamptz) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE front (name, queue, priority, stage, due_at) AS (
+        SELECT unnest(names) COLLATE "C", coalesce(only_queue, '') COLLATE "C", (-32768)::smallint, '' COLLATE "C", NULL::timestamptz
+        UNION ALL
+        SELECT following.* FROM front f, LATERAL (
+            SELECT name, queue, priority, stage, due_at FROM durable.plain_runs r
+            WHERE name = f.name AND (queue, priority, stage) > (f.queue, f.priority, f.stage)
+            ORDER BY queue, priority, stage, due_at LIMIT 1
+        ) AS following
+        WHERE following.queue = coalesce(only_queue, following.queue)
+    )
+    SELECT * FROM front WHERE due_at IS NOT NULL
+$$;
+
+-- The heads of all these workflows' ready queues, in the order in which to serve them.
 --
 -- `known` is what remember_heads returned earlier. If it is given, only the ready queues in it are looked for in
--- plain_runs, each from its remembered due time on.
+-- plain_runs, each from its remembered due time on. On Citus it is the heads that a worker has just read from the nodes.
 CREATE OR REPLACE FUNCTION durable.queue_heads(names text[], only_queue text, known durable.key_fronts[])
 RETURNS durable.key_fronts[] LANGUAGE plpgsql AS $$
 DECLARE
     heads durable.key_fronts[];
 BEGIN
     IF known IS NULL THEN
-        heads := ARRAY(
-            WITH RECURSIVE front (name, queue, priority, stage, due_at) AS (
-                SELECT unnest(names) COLLATE "C", coalesce(only_queue, '') COLLATE "C", (-32768)::smallint, '' COLLATE "C",
-                       NULL::timestamptz
-                UNION ALL
-                SELECT following.* FROM front f, LATERAL (
-                    SELECT name, queue, priority, stage, due_at FROM durable.plain_runs
-                    WHERE name = f.name AND (queue, priority, stage) > (f.queue, f.priority, f.stage)
-                    ORDER BY queue, priority, stage, due_at LIMIT 1
-                ) AS following
-                WHERE following.queue = coalesce(only_queue, following.queue)
-            )
-            SELECT (name, queue, priority, stage, due_at, NULL)::durable.key_fronts FROM front WHERE due_at IS NOT NULL);
+        heads := ARRAY(SELECT (name, queue, priority, stage, due_at, NULL)::durable.key_fronts FROM durable.plain_heads(names, only_queue));
+    ELSIF durable.is_distributed() THEN
+        heads := ARRAY(SELECT l FROM unnest(known) l WHERE l.name = ANY (names));
     ELSE
         heads := ARRAY(
             SELECT (l.name, l.queue, l.priority, l.stage, front.due_at, NULL)::durable.key_fronts
@@ -73,7 +85,7 @@ BEGIN
 END $$;
 
 -- The heads of one limit key's ready queues, due or not. With `in_order`, one workflow's runs may not overtake
--- another's, so only the earliest head of each priority and stage is returned.
+-- another's, so only the earliest head of each priority and stage is returned. A shard routine.
 CREATE OR REPLACE FUNCTION durable.heads_of_key(in_queue text, in_key text, in_order boolean)
 RETURNS TABLE (name text, priority smallint, stage text, due_at timestamptz, id text) LANGUAGE plpgsql AS $$
 #variable_conflict use_column
@@ -83,7 +95,7 @@ BEGIN
         SELECT '' COLLATE "C", 0::smallint, '' COLLATE "C", NULL::timestamptz, NULL COLLATE "C"
         UNION ALL
         SELECT following.* FROM front f, LATERAL (
-            SELECT name, priority, stage, due_at, id FROM durable.keyed_runs
+            SELECT name, priority, stage, due_at, id FROM durable.keyed_runs r
             WHERE queue = in_queue AND limit_key = in_key AND (name, priority, stage) > (f.name, f.priority, f.stage)
             ORDER BY name, priority, stage, due_at LIMIT 1
         ) AS following

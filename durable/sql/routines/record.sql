@@ -1,12 +1,16 @@
--- The fenced writes that a worker sends in batches: write_checkpoints, write_attempts, finish_runs and release_runs.
+-- The fenced writes that a worker sends in batches: write_checkpoints and write_attempts, and the two in release.sql.
 -- Each takes parallel arrays, and returns a verdict for each write in order: 'written', 'duplicate', 'busy' (the run's
--- row is locked, so try again) or 'lost' (the token is stale). An empty array means that all were written.
+-- row is locked, so try again) or 'lost' (the token is stale).
+--
+-- The functions that begin with store_ are shard routines, which write only the runs' own rows. One of them may also say 'related':
+-- the write concerns a parent, a child, a queue's limits or a stall too. With `is_alone` the caller cannot see to that, and nothing
+-- has been written for the run.
 --
 -- A token belongs to only one run, so matching the ids and the tokens as two sets is the same as matching them in
 -- pairs. `token + 0` keeps the planner from probing the index with every combination of the two.
 
 -- Checks the fences of these runs, and blocks their takeover until the transaction ends. Returns the tokens of the runs
--- that it locked, which leaves out those that are busy or lost.
+-- that it locked, which leaves out those that are busy or lost. A shard routine.
 CREATE OR REPLACE FUNCTION durable.hold_runs(ids text[], tokens bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
@@ -37,19 +41,15 @@ BEGIN
         ) AS judged ORDER BY place);
 END $$;
 
--- Inserts checkpoints, and starts the children that they name. A key that has a checkpoint already keeps it.
-CREATE OR REPLACE FUNCTION durable.write_checkpoints(
+-- Inserts checkpoints. A key that has a checkpoint already keeps it.
+CREATE OR REPLACE FUNCTION durable.store_checkpoints(
     ids text[], run_ids uuid[], tokens bigint[], builds text[], keys text[], attempts integer[], took interval[],
-    numbers bigint[], outputs text[], errors text[], refusals text[], fingerprints bigint[], seens bigint[],
-    messages bigint[], children text[], child_inputs text[]
-) RETURNS text[] LANGUAGE plpgsql STRICT
-SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
-SET lock_timeout = '50ms' AS $$
+    numbers bigint[], outputs text[], errors text[], refusals text[], fingerprints bigint[], seens bigint[], messages bigint[]
+) RETURNS text[] LANGUAGE plpgsql STRICT AS $$
 DECLARE
     stamp    timestamptz := durable.now();
     written  bigint;
-    verdicts text[] := '{}';
+    verdicts text[] := array_fill('written'::text, ARRAY[cardinality(ids)]);
     took_one record;
 BEGIN
     INSERT INTO durable.checkpoints
@@ -70,16 +70,32 @@ BEGIN
         verdicts := durable.checkpoint_verdicts(ids, run_ids, tokens, keys, stamp);
     END IF;
 
-    -- If a checkpoint receives a message or starts a child, that commits together with it.
+    -- If a checkpoint receives a message, that commits together with it.
     IF cardinality(array_remove(messages, NULL)) > 0 THEN
         FOR took_one IN
             SELECT id, message, count(*) AS times FROM unnest(ids, messages, verdicts) AS w (id, message, verdict)
-            WHERE message IS NOT NULL AND coalesce(verdict, 'written') = 'written' GROUP BY id, message
+            WHERE message IS NOT NULL AND verdict = 'written' GROUP BY id, message
         LOOP
             UPDATE durable.messages SET takers = takers + took_one.times
             WHERE workflow_id = took_one.id AND id = took_one.message;
         END LOOP;
     END IF;
+    RETURN verdicts;
+END $$;
+
+-- Inserts checkpoints, and starts the children that they name.
+CREATE OR REPLACE FUNCTION durable.write_checkpoints(
+    ids text[], run_ids uuid[], tokens bigint[], builds text[], keys text[], attempts integer[], took interval[],
+    numbers bigint[], outputs text[], errors text[], refusals text[], fingerprints bigint[], seens bigint[],
+    messages bigint[], children text[], child_inputs text[]
+) RETURNS text[] LANGUAGE plpgsql STRICT
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '50ms' AS $$
+DECLARE
+    verdicts text[] := durable.store_checkpoints(
+        ids, run_ids, tokens, builds, keys, attempts, took, numbers, outputs, errors, refusals, fingerprints, seens, messages);
+BEGIN
     IF cardinality(array_remove(children, NULL)) > 0 THEN
         PERFORM durable.start_children(ids, outputs, children, child_inputs, verdicts);
     END IF;
@@ -94,6 +110,9 @@ CREATE OR REPLACE FUNCTION durable.write_checkpoint(
 ) RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET lock_timeout = '50ms' AS $$
 BEGIN
+    IF durable.is_distributed() THEN
+        RETURN false;
+    END IF;
     INSERT INTO durable.checkpoints
         (workflow_id, run_id, key, number, output, fingerprint, seen, build, attempt, started_at, recorded_at)
     SELECT id, run_id, new_key, new_number, new_output::jsonb, new_fingerprint, new_seen,
@@ -109,41 +128,8 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- Inserts a child run for each written checkpoint that starts one. The checkpoint's output is the child's id.
--- `children` has each child's options as JSON, and the queue, limit key and priority default to the parent's.
-CREATE OR REPLACE FUNCTION durable.start_children(ids text[], outputs text[], children text[], payloads text[], verdicts text[])
-RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    WITH wanted AS MATERIALIZED (
-        SELECT w.output::jsonb #>> '{}' AS id, gen_random_uuid() AS run_id, w.input, w.parent_id, parent.origin,
-               c.name, c.tie, c.trace, c.tags, placed.*, coalesce(c.priority, parent.priority) AS priority,
-               CASE WHEN c.tie <> 'detached'
-                         AND (parent.slot_of IS NOT NULL OR (SELECT keeps_slots FROM durable.queue_rules WHERE name = placed.queue))
-                    THEN durable.slot_to_borrow(parent.id, parent.origin, placed.queue, placed.limit_key) END AS slot_of
-        FROM unnest(ids, outputs, children, payloads, verdicts) AS w (parent_id, output, child, input, verdict),
-             jsonb_to_record(w.child::jsonb) AS c (name text, tie text, queue text, limit_key text, priority smallint, trace text, tags jsonb),
-             LATERAL (SELECT * FROM durable.runs WHERE id = w.parent_id LIMIT 1) AS parent,
-             LATERAL (SELECT coalesce(c.queue, parent.queue) AS queue, coalesce(c.limit_key, parent.limit_key) AS limit_key) AS placed
-        WHERE w.child IS NOT NULL AND coalesce(verdict, 'written') = 'written'
-    ), inserted AS (
-        INSERT INTO durable.runs
-            (id, run_id, origin, name, queue, limit_key, priority, stage, slot_of, status, due_at, created_at,
-             parent_id, parent_origin, tie, trace)
-        SELECT id, run_id, run_id, name, queue, limit_key, priority, CASE WHEN slot_of IS NULL THEN 'new' ELSE 'borrowing' END,
-               slot_of, 'queued', durable.now(), durable.now(), parent_id, origin, tie, trace
-        FROM wanted
-    ), noted AS (
-        INSERT INTO durable.key_changes (queue, limit_key, rank)
-        SELECT DISTINCT queue, limit_key, -priority FROM wanted WHERE limit_key IS NOT NULL AND slot_of IS NULL
-    ), tagged AS (
-        INSERT INTO durable.tag_values (workflow_id, origin, key, set_at, id, value, created_at)
-        SELECT id, run_id, key, '-infinity', run_id, value, durable.now() FROM wanted, jsonb_each_text(tags)
-    )
-    INSERT INTO durable.inputs (workflow_id, run_id, input) SELECT id, run_id, input::jsonb FROM wanted;
-END $$;
-
 -- Records failed attempts at steps, each with the time of the next attempt. The attempt 0 is a look or a heartbeat (see polling.sql
--- and heartbeats.sql).
+-- and heartbeats.sql). A shard routine.
 CREATE OR REPLACE FUNCTION durable.write_attempts(
     ids text[], run_ids uuid[], tokens bigint[], builds text[], keys text[], attempts integer[], took interval[],
     errors text[], delays interval[]
@@ -166,102 +152,17 @@ BEGIN
             AS w (id, run_id, token, build, key, attempt, duration, error, delay)
         WHERE token = ANY (held) AND attempt = 0;
     END IF;
-    RETURN durable.verdicts(ids, tokens, held);
+    RETURN durable.verdicts(ids, tokens, held, NULL);
 END $$;
 
--- Ends the passes of runs that have finished, and stores their results. Clearing the token makes the fence refuse any
--- write that such a pass still has on its way.
-CREATE OR REPLACE FUNCTION durable.finish_runs(ids text[], run_ids uuid[], tokens bigint[], statuses text[], outputs text[], errors text[])
-RETURNS text[] LANGUAGE plpgsql STRICT
-SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
-DECLARE
-    held    bigint[];
-    related text[];
+-- The verdict for each write, given the tokens of the runs that were locked, and of those among them that are related.
+CREATE OR REPLACE FUNCTION durable.verdicts(ids text[], tokens bigint[], held bigint[], related bigint[]) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT coalesce(array_agg(token), '{}'), array_agg(id) FILTER (WHERE is_related) INTO held, related
-    FROM (
-        SELECT id, token, limit_key IS NOT NULL OR tie IS NOT NULL OR slot_of IS NOT NULL
-            OR (SELECT true FROM durable.runs
-                WHERE parent_origin = r.origin AND tie IN ('attached', 'shielded') AND finished_at IS NULL LIMIT 1)
-            OR (SELECT true FROM durable.rate_turns WHERE workflow_id = r.id LIMIT 1) AS is_related
-        FROM durable.runs r WHERE id = ANY (ids) AND token + 0 = ANY (tokens)
-        FOR UPDATE SKIP LOCKED
-    ) AS locked;
-
-    UPDATE durable.runs
-    SET status = statuses[array_position(tokens, token)], finished_at = durable.now(), worker = NULL, token = NULL,
-        refused_by = NULL, crashes = 0, on_trial = false
-    WHERE id = ANY (ids) AND token + 0 = ANY (held);
-    INSERT INTO durable.results (workflow_id, run_id, output, error)
-    SELECT id, run_id, output::jsonb, error::jsonb
-    FROM (SELECT unnest(ids), unnest(run_ids), unnest(tokens), unnest(outputs), unnest(errors)) AS w (id, run_id, token, output, error)
-    WHERE token = ANY (held);
-    IF related IS NOT NULL THEN
-        PERFORM durable.note_key_changes(related), durable.tell_family(related, '@cancel');
+    IF cardinality(held) = cardinality(ids) AND related IS NULL THEN
+        RETURN array_fill('written'::text, ARRAY[cardinality(ids)]);
     END IF;
-    IF cardinality(held) = cardinality(ids) THEN
-        RETURN '{}';
-    END IF;
-    RETURN durable.verdicts(ids, tokens, held);
-END $$;
-
--- Ends the passes of runs that have not finished, and leaves each run queued, suspended, stalled or handed off.
-CREATE OR REPLACE FUNCTION durable.release_runs(
-    ids text[], tokens bigint[], statuses text[], delays interval[], wakes_seen bigint[], stalls text[], misfit_builds text[],
-    waits text[]
-) RETURNS text[] LANGUAGE plpgsql STRICT
-SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
-DECLARE
-    held_ids text[];
-    keyed    text[];
-    held     bigint[];
-BEGIN
-    SELECT coalesce(array_agg(id), '{}'), coalesce(array_agg(token), '{}'), array_agg(id) FILTER (WHERE limit_key IS NOT NULL)
-    INTO held_ids, held, keyed
-    FROM (
-        SELECT id, token, limit_key FROM durable.runs WHERE id = ANY (ids) AND token + 0 = ANY (tokens)
-        FOR UPDATE SKIP LOCKED
-    ) AS locked;
-
-    UPDATE durable.runs r
-    SET (status, stall, awaits, due_at, refused_by, crashes) = (
-            SELECT CASE WHEN r.wakes <> wakes_seen[place] THEN 'queued' ELSE statuses[place] END, stalls[place],
-                   -- The last waits stay when the run goes on. After an edit, they tell a replay where the run stood.
-                   CASE WHEN statuses[place] = 'waiting' THEN waits[place] ELSE r.awaits END,
-                   CASE
-                       -- The run was woken after the pass last read its inbox, so it must not be suspended.
-                       WHEN r.wakes <> wakes_seen[place] THEN durable.now()
-                       -- A run that is released as queued goes before those that were started after it.
-                       WHEN statuses[place] = 'queued' THEN r.created_at
-                       ELSE durable.now() + delays[place]
-                   END,
-                   CASE WHEN misfit_builds[place] IS NOT NULL
-                        THEN hashtextextended(misfit_builds[place], 0) || r.refused_by[:63] END,
-                   CASE WHEN r.crashes = 0 THEN 0 WHEN durable.records_of(r.id, r.run_id) = r.progress THEN r.crashes ELSE 0 END
-            FROM array_position(tokens, r.token) AS place
-        ),
-        worker = NULL, token = NULL, on_trial = false
-    WHERE id = ANY (held_ids);
-    IF cardinality(array_remove(misfit_builds, NULL)) > 0 THEN
-        PERFORM durable.offer_runs(ARRAY(
-            SELECT id FROM unnest(ids, tokens, misfit_builds) AS w (id, token, build) WHERE token = ANY (held) AND build IS NOT NULL));
-    END IF;
-    IF 'stalled' = ANY (statuses) THEN
-        PERFORM durable.note_stall(id, name) FROM durable.runs WHERE id = ANY (held_ids) AND status || '' = 'stalled';
-    END IF;
-    IF keyed IS NOT NULL THEN
-        PERFORM durable.note_key_changes(keyed);
-    END IF;
-    RETURN durable.verdicts(ids, tokens, held);
-END $$;
-
--- The verdict for each write, given the tokens of the runs that were locked.
-CREATE OR REPLACE FUNCTION durable.verdicts(ids text[], tokens bigint[], held bigint[]) RETURNS text[] LANGUAGE plpgsql AS $$
-BEGIN
     RETURN ARRAY(
-        SELECT CASE WHEN token = ANY (held) THEN 'written' ELSE durable.why_not_held(id, token) END
+        SELECT CASE WHEN token = ANY (related) THEN 'related' WHEN token = ANY (held) THEN 'written' ELSE durable.why_not_held(id, token) END
         FROM unnest(ids, tokens) WITH ORDINALITY AS w (id, token, place) ORDER BY place
     );
 END $$;

@@ -137,13 +137,29 @@ BEGIN
     END IF;
 END $$;
 
+-- Deletes these runs' rows. Those that a run can have any number of are deleted only if it is small. A shard routine.
+CREATE OR REPLACE FUNCTION durable.erase_rows(ids text[], are_small boolean[]) RETURNS SETOF text LANGUAGE plpgsql AS $$
+DECLARE
+    small text[] := ARRAY(SELECT id FROM unnest(ids, are_small) AS w (id, is_small) WHERE is_small);
+BEGIN
+    DELETE FROM durable.runs WHERE id = ANY (ids);
+    DELETE FROM durable.inputs WHERE workflow_id = ANY (ids);
+    DELETE FROM durable.results WHERE workflow_id = ANY (ids);
+    DELETE FROM durable.checkpoints WHERE workflow_id = ANY (small);
+    DELETE FROM durable.failed_attempts WHERE workflow_id = ANY (small);
+    DELETE FROM durable.messages WHERE workflow_id = ANY (small);
+    DELETE FROM durable.updates WHERE workflow_id = ANY (small);
+    DELETE FROM durable.tag_values WHERE workflow_id = ANY (ids);
+    DELETE FROM durable.interventions WHERE workflow_id = ANY (ids) AND action <> 'delete';
+END $$;
+
 -- Deletes these runs and their data. They have finished, and the caller has locked them.
 CREATE OR REPLACE FUNCTION durable.erase_runs(ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     run   record;
     small text[] := ids;
 BEGIN
-    FOR run IN SELECT id, origin, run_id FROM durable.runs WHERE id = ANY (ids) LOOP
+    FOR run IN SELECT id, origin, run_id FROM durable.read_runs(ids) LOOP
         PERFORM count(*) FROM (
             SELECT pg_column_size(payload) AS size FROM durable.messages WHERE workflow_id = run.id
             UNION ALL
@@ -160,21 +176,14 @@ BEGIN
             PERFORM durable.defer(run.workflow_id, run.origin, 'history', run.run_id::text);
         END IF;
     END LOOP;
-    DELETE FROM durable.runs WHERE id = ANY (ids);
-    DELETE FROM durable.inputs WHERE workflow_id = ANY (ids);
-    DELETE FROM durable.results WHERE workflow_id = ANY (ids);
-    DELETE FROM durable.checkpoints WHERE workflow_id = ANY (small);
-    DELETE FROM durable.failed_attempts WHERE workflow_id = ANY (small);
-    DELETE FROM durable.messages WHERE workflow_id = ANY (small);
-    DELETE FROM durable.updates WHERE workflow_id = ANY (small);
+    PERFORM durable.commit_as_one(), count(*) FROM durable.erase_rows(ids, ARRAY(SELECT unnest(ids) = ANY (small)));
     DELETE FROM durable.callbacks WHERE workflow_id = ANY (small);
-    DELETE FROM durable.tag_values WHERE workflow_id = ANY (ids);
+    DELETE FROM durable.rate_turns WHERE workflow_id = ANY (ids);
     DELETE FROM durable.faults WHERE workflow_id = ANY (ids);
     DELETE FROM durable.stall_notices WHERE workflow_id = ANY (ids);
     DELETE FROM durable.deferred WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM durable.deferred WHERE workflow_id = ANY (ids) AND kind = 'deadline' FOR UPDATE SKIP LOCKED));
     DELETE FROM durable.unrecorded WHERE workflow_id = ANY (ids);
-    DELETE FROM durable.interventions WHERE workflow_id = ANY (ids) AND action <> 'delete';
     -- A deduplication key that is locked is being given to another run, so it is skipped. Wakes and debounces are left
     -- too, since workers delete those when they process them.
     DELETE FROM durable.dedupe_keys WHERE ctid = ANY (ARRAY(
@@ -208,6 +217,22 @@ BEGIN
     END LOOP;
 END $$;
 
+-- The first runs that finished with this status after the run (`after_at`, `after_id`), and before `before`. `parent_id` is null for
+-- a detached child. A shard routine.
+CREATE OR REPLACE FUNCTION durable.finished_runs(of_status text, after_at timestamptz, after_id text, before timestamptz, most integer)
+RETURNS TABLE (id text, finished_at timestamptz, parent_id text) LANGUAGE sql STABLE AS $$
+    SELECT id, finished_at, CASE WHEN tie <> 'detached' THEN parent_id END FROM durable.runs
+    WHERE status = of_status AND finished_at >= after_at AND finished_at < before AND (finished_at > after_at OR id || '' > after_id)
+    ORDER BY finished_at, id || '' LIMIT most
+$$;
+
+-- Locks those of these runs that have still finished in that way, and returns their ids. A shard routine.
+CREATE OR REPLACE FUNCTION durable.lock_finished(ids text[], of_status text, before timestamptz) RETURNS SETOF text LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT id FROM durable.runs WHERE id = ANY (ids) AND status || '' = of_status AND least(finished_at, 'infinity') < before
+    FOR UPDATE SKIP LOCKED;
+END $$;
+
 -- Deletes a batch of the runs that finished with this status from `since` on, and over `age` ago. Returns how many, and
 -- when the last of them finished, which is the `since` of the next batch.
 CREATE OR REPLACE FUNCTION durable.purge_runs(of_status text, age interval, since bigint, OUT purged integer, OUT reached bigint)
@@ -216,28 +241,36 @@ SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
     -- Runs differ in size by any factor, so a batch is also bounded by time.
-    stop_at timestamptz := clock_timestamp() + interval '20 milliseconds';
-    ids     text[];
+    stop_at  timestamptz := clock_timestamp() + interval '20 milliseconds';
+    before   timestamptz := durable.now() - age;
+    after_at timestamptz := durable.time_of(since);
+    after_id text := '';
+    run      record;
+    parent   durable.runs;
+    ids      text[];
 BEGIN
     purged := 0;
-    reached := since;
-    IF of_status = 'cancelled' THEN
-        PERFORM durable.forget_deletions(durable.now() - age);
+    IF of_status = 'cancelled' AND durable.has_all_shards() THEN
+        PERFORM durable.forget_deletions(before);
     END IF;
     WHILE purged < 1000 AND (purged = 0 OR clock_timestamp() < stop_at) LOOP
-        SELECT array_agg(id), coalesce(durable.micros(max(finished_at)), reached) INTO ids, reached FROM (
-            SELECT id, finished_at FROM durable.runs r
-            WHERE status = of_status AND finished_at >= durable.time_of(reached) AND finished_at < durable.now() - age
-              -- A child that is not detached is kept while its parent is unfinished and has not continued as new. A
-              -- child's id begins with the run_id that its parent had when it started the child.
-              AND (tie IS NULL OR tie = 'detached' OR (
-                  SELECT p.finished_at IS NULL AND starts_with(r.id, p.run_id::text)
-                  FROM durable.runs p WHERE p.id = r.parent_id) IS NOT TRUE)
-            ORDER BY finished_at LIMIT 25
-            FOR UPDATE SKIP LOCKED
-        ) AS locked;
-        EXIT WHEN ids IS NULL;
+        ids := '{}';
+        FOR run IN SELECT * FROM durable.finished_runs(of_status, after_at, after_id, before, 25) LOOP
+            after_at := run.finished_at;
+            after_id := run.id;
+            IF run.parent_id <> coalesce(parent.id, '') THEN
+                SELECT * INTO parent FROM durable.runs WHERE id = run.parent_id;
+            END IF;
+            -- A child that is not detached is kept while its parent is unfinished and has not continued as new. A
+            -- child's id begins with the run_id that its parent had when it started the child.
+            CONTINUE WHEN run.parent_id = parent.id AND parent.finished_at IS NULL AND starts_with(run.id, parent.run_id::text);
+            ids := ids || run.id;
+        END LOOP;
+        EXIT WHEN NOT FOUND;
+        CONTINUE WHEN cardinality(ids) = 0;
+        ids := ARRAY(SELECT * FROM durable.lock_finished(ids, of_status, before));
         PERFORM durable.erase_runs(ids);
         purged := purged + cardinality(ids);
     END LOOP;
+    reached := durable.micros(after_at);
 END $$;

@@ -174,6 +174,7 @@ BEGIN
     -- A run that has not ended is refused without a lock, which would have to wait for its tx steps.
     SELECT * INTO run FROM durable.runs WHERE id = wanted;
     IF run.finished_at IS NOT NULL THEN
+        PERFORM durable.lock_shard(wanted);
         SELECT * INTO run FROM durable.runs WHERE id = wanted FOR UPDATE;
     END IF;
     IF (run.status IN ('failed', 'cancelled') AND run.finished_at = coalesce(failed_at, run.finished_at)) IS NOT TRUE THEN

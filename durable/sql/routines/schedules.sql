@@ -1,6 +1,24 @@
 -- Schedules. Workers compute the times of the ticks. A tick's run is inserted in the same commit that moves next_at
 -- past that tick.
 
+-- Inserts those of these runs whose id is free, and returns their ids. A shard routine.
+CREATE OR REPLACE FUNCTION durable.store_ticks(
+    ids text[], ticks bigint[], dues timestamptz[], of_schedule text, workflow text, in_queue text, in_key text, at_priority smallint, payload jsonb
+) RETURNS SETOF text LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY
+    WITH inserted AS (
+        INSERT INTO durable.runs
+            (id, run_id, origin, name, queue, limit_key, priority, status, due_at, created_at, schedule, scheduled_for)
+        SELECT id, run_id, run_id, workflow, in_queue, in_key, at_priority, CASE WHEN due IS NULL THEN 'waiting' ELSE 'queued' END, due,
+               least(due, durable.now()), of_schedule, durable.time_of(tick)
+        FROM (SELECT *, gen_random_uuid() AS run_id FROM unnest(ids, ticks, dues) AS w (id, tick, due)) AS w
+        ON CONFLICT (id) DO NOTHING
+        RETURNING id, run_id
+    )
+    INSERT INTO durable.inputs (workflow_id, run_id, input) SELECT id, run_id, payload FROM inserted RETURNING workflow_id;
+END $$;
+
 -- Starts a run for each of these ticks that has none, and returns their ids. If the schedule allows no overlap, the
 -- runs are held back until release_ticks makes them due.
 CREATE OR REPLACE FUNCTION durable.start_ticks(s durable.timetables, ids text[], ticks bigint[]) RETURNS text[]
@@ -8,33 +26,27 @@ LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
-    started text[];
+    dues    timestamptz[] := ARRAY(
+        SELECT CASE WHEN s.overlap = 'allow' THEN durable.now() + (place - 1) * interval '1 microsecond' END
+        FROM generate_subscripts(ids, 1) AS place);
+    started text[] := ARRAY(SELECT * FROM durable.store_ticks(ids, ticks, dues, s.name, s.workflow, s.queue, s.limit_key, s.priority, s.input));
 BEGIN
-    WITH inserted AS (
-        INSERT INTO durable.runs
-            (id, run_id, origin, name, queue, limit_key, priority, status, due_at, created_at, schedule, scheduled_for)
-        SELECT id, run_id, run_id, s.workflow, s.queue, s.limit_key, s.priority,
-               CASE WHEN s.overlap = 'allow' THEN 'queued' ELSE 'waiting' END,
-               CASE WHEN s.overlap = 'allow' THEN durable.now() + (place - 1) * interval '1 microsecond' END,
-               durable.now(), s.name, durable.time_of(tick)
-        FROM (SELECT *, gen_random_uuid() AS run_id FROM unnest(ids, ticks) WITH ORDINALITY AS w (id, tick, place)) AS w
-        ON CONFLICT (id) DO NOTHING
-        RETURNING id, run_id, scheduled_for
-    ), stored AS (
-        INSERT INTO durable.inputs (workflow_id, run_id, input) SELECT id, run_id, s.input FROM inserted
-    )
-    SELECT coalesce(array_agg(id ORDER BY scheduled_for), '{}') INTO started FROM inserted;
+    PERFORM durable.commit_as_one();
     IF s.overlap = 'allow' THEN
-        PERFORM durable.note_key_changes(started);
-        PERFORM durable.set_deadline(id, origin, due_at + s.deadline) FROM durable.runs WHERE id = ANY (started);
+        PERFORM durable.note_key_changes(started) WHERE s.limit_key IS NOT NULL;
+        PERFORM durable.set_deadline(id, origin, due_at + s.deadline) FROM durable.read_runs(started) WHERE s.deadline IS NOT NULL;
     END IF;
-    RETURN started;
+    RETURN ARRAY(SELECT id FROM (SELECT unnest(ids), unnest(ticks)) AS w (id, tick) WHERE id IN (SELECT unnest(started)) ORDER BY tick);
 END $$;
 
+-- While a node is down, any schedule may have an unfinished run there.
 CREATE OR REPLACE FUNCTION durable.has_unfinished_tick(wanted text) RETURNS boolean LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
+    IF NOT durable.has_all_shards() THEN
+        RETURN true;
+    END IF;
     RETURN EXISTS (SELECT 1 FROM durable.ticks_under_way WHERE schedule = wanted)
         OR EXISTS (SELECT 1 FROM durable.ticks_held_back WHERE schedule = wanted);
 END $$;
@@ -77,6 +89,7 @@ BEGIN
     -- If overlap is not allowed, `ids` has at most one tick. A backfill may have started that tick's run already.
     PERFORM FROM durable.runs WHERE id = ids[1];
     IF NOT FOUND AND cardinality(ids) > 0 AND s.overlap <> 'allow' AND durable.has_unfinished_tick(wanted) THEN
+        PERFORM durable.require_all_shards();
         IF s.overlap = 'cancel' THEN
             PERFORM durable.cancel_for_tick(wanted, seen, durable.time_of(ticks[1]));
         END IF;
@@ -106,6 +119,10 @@ DECLARE
     run durable.held_back;
 BEGIN
     released := 0;
+    IF NOT durable.has_all_shards() THEN
+        reached := NULL;
+        RETURN;
+    END IF;
     FOR i IN 1..50 LOOP
         SELECT * INTO run FROM durable.ticks_held_back WHERE schedule > reached ORDER BY schedule, scheduled_for LIMIT 1;
         reached := run.schedule;
@@ -114,6 +131,7 @@ BEGIN
         CONTINUE WHEN EXISTS (SELECT 1 FROM durable.ticks_under_way WHERE schedule = run.schedule);
         CONTINUE WHEN NOT pg_try_advisory_xact_lock(hashtext('durable.timetables'), hashtext(run.schedule));
         CONTINUE WHEN EXISTS (SELECT 1 FROM durable.ticks_under_way WHERE schedule = run.schedule);
+        PERFORM durable.lock_shard(run.id);
         PERFORM FROM durable.held_back WHERE id = run.id FOR UPDATE SKIP LOCKED;
         CONTINUE WHEN NOT FOUND;
         UPDATE durable.runs SET status = 'queued', due_at = durable.now() WHERE id = run.id;

@@ -128,6 +128,7 @@ BEGIN
     IF NOT nodes && ARRAY[jsonb_build_object('queue', keeper.queue), jsonb_build_object('queue', keeper.queue, 'key', keeper.limit_key)] THEN
         RETURN false;
     END IF;
+    PERFORM durable.lock_shard(keeper.id);
     PERFORM FROM durable.runs
     WHERE id = keeper.id AND status = 'waiting' AND token IS NULL AND wakes = keeper.wakes FOR UPDATE SKIP LOCKED;
     IF NOT FOUND OR blocked.id IS NULL THEN
@@ -153,7 +154,7 @@ DECLARE
     keeper  durable.runs;
 BEGIN
     ended := 0;
-    LOOP
+    WHILE durable.has_all_shards() LOOP
         SELECT queue, limit_key INTO in_queue, in_key FROM durable.slot_keepers
         WHERE (queue, limit_key) > (in_queue, in_key) ORDER BY queue, limit_key LIMIT 1;
         IF NOT FOUND THEN

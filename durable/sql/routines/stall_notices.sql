@@ -1,14 +1,18 @@
 -- Telling an application's hooks of the runs that stall. Often no pass is there to do so, as when a run's workers keep dying. So whatever
 -- stalls a run leaves a notice, which a worker with hooks for that workflow takes. A run has at most one.
 
--- The caller has locked the run. This also notes when it stalled, in a column that only a claim has any other use for.
-CREATE OR REPLACE FUNCTION durable.note_stall(of_id text, workflow text) RETURNS void LANGUAGE plpgsql AS $$
+-- Leaves a notice for each of these runs that is stalled, and that the caller has locked. This also notes when it stalled, in a column
+-- that only a claim has any other use for.
+CREATE OR REPLACE FUNCTION durable.note_stalls(ids text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     moment constant timestamptz := durable.now();
+    run    record;
 BEGIN
-    UPDATE durable.runs SET was_due_at = moment WHERE id = of_id;
-    -- The update locks an earlier notice, which would otherwise be taken, and thrown away, before this stall can be seen.
-    INSERT INTO durable.stall_notices (workflow_id, name) VALUES (of_id, workflow) ON CONFLICT (workflow_id) DO UPDATE SET name = workflow;
+    FOR run IN SELECT id, name FROM durable.read_runs(ids) WHERE status || '' = 'stalled' LOOP
+        UPDATE durable.runs SET was_due_at = moment WHERE id = run.id;
+        -- The update locks an earlier notice, which would otherwise be taken, and thrown away, before this stall can be seen.
+        INSERT INTO durable.stall_notices (workflow_id, name) VALUES (run.id, run.name) ON CONFLICT (workflow_id) DO UPDATE SET name = run.name;
+    END LOOP;
 END $$;
 
 -- Deletes a batch of the notices for these workflows, and returns a row for each. `reason` is null if its run is no longer stalled.
@@ -24,6 +28,7 @@ BEGIN
         RETURNING workflow_id, name
     LOOP
         id := wanted;
+        PERFORM durable.await_node(wanted);
         SELECT CASE WHEN r.status = 'stalled' THEN r.stall END INTO reason FROM durable.runs r WHERE r.id = wanted;
         RETURN NEXT;
     END LOOP;

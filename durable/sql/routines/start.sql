@@ -1,14 +1,26 @@
 -- Starting runs. The functions that may be called in an application's transaction take no lock that a worker waits for.
 
--- Inserts a batch of runs. A run is inserted already claimed if it names a worker and no limit or pause applies. Returns,
--- for each run in order, its token, 0 if it was queued, or null if its id is taken.
-CREATE OR REPLACE FUNCTION durable.insert_runs(
+-- For each of these new runs, the worker that it names, provided that no limit or pause keeps that worker from claiming it at once.
+CREATE OR REPLACE FUNCTION durable.claimants(names text[], queues text[], limit_keys text[], workers bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF cardinality(array_remove(workers, NULL)) = 0 THEN
+        RETURN workers;
+    END IF;
+    RETURN ARRAY(
+        SELECT CASE WHEN limit_key IS NULL
+            AND queue <> ALL (ARRAY(SELECT name FROM durable.queue_rules WHERE name = ANY (queues) AND governs_all))
+            AND name <> ALL (ARRAY(SELECT p.name FROM durable.paused_workflows p ORDER BY 1))
+            THEN worker END
+        FROM (SELECT unnest(names), unnest(queues), unnest(limit_keys), unnest(workers)) AS w (name, queue, limit_key, worker));
+END $$;
+
+-- Inserts a batch of runs. One that names a worker is inserted already claimed. Returns, for each run in order, its token, 0 if it
+-- was queued, or null if its id is taken. A shard routine.
+CREATE OR REPLACE FUNCTION durable.store_runs(
     ids text[], run_ids uuid[], names text[], queues text[], limit_keys text[], priorities smallint[],
     payloads text[], workers bigint[], traces text[]
-) RETURNS bigint[] LANGUAGE plpgsql STRICT
-SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
-SET lock_timeout = '5ms' AS $$
+) RETURNS bigint[] LANGUAGE plpgsql STRICT AS $$
 DECLARE
     inserted uuid[];
     tokens   bigint[];
@@ -21,18 +33,12 @@ BEGIN
                CASE WHEN worker IS NULL THEN 'new' ELSE 'begun' END,
                CASE WHEN worker IS NULL THEN 'queued' ELSE 'running' END,
                CASE WHEN worker IS NULL THEN durable.now() END,
-               worker, CASE WHEN worker IS NOT NULL THEN nextval('durable.tokens') END, durable.now(),
+               worker, CASE WHEN worker IS NOT NULL THEN durable.new_token() END, durable.now(),
                CASE WHEN worker IS NOT NULL THEN durable.now() END, trace
         FROM (
-            SELECT id, run_id, name, queue, limit_key, priority, trace, CASE WHEN worker IS NOT NULL AND limit_key IS NULL
-                AND queue <> ALL (ARRAY(SELECT name FROM durable.queue_rules WHERE name = ANY (queues) AND governs_all))
-                AND name <> ALL (ARRAY(SELECT p.name FROM durable.paused_workflows p ORDER BY 1))
-                THEN worker END AS worker
-            FROM (
-                SELECT unnest(ids), unnest(run_ids), unnest(names), unnest(queues), unnest(limit_keys), unnest(priorities),
-                       unnest(workers), unnest(traces)
-            ) AS w (id, run_id, name, queue, limit_key, priority, worker, trace) OFFSET 0
-        ) AS wanted
+            SELECT unnest(ids), unnest(run_ids), unnest(names), unnest(queues), unnest(limit_keys), unnest(priorities),
+                   unnest(workers), unnest(traces)
+        ) AS w (id, run_id, name, queue, limit_key, priority, worker, trace)
         ON CONFLICT (id) DO NOTHING
         RETURNING run_id, token
     )
@@ -45,6 +51,21 @@ BEGIN
             SELECT tokens[array_position(inserted, run_id)] FROM unnest(run_ids) WITH ORDINALITY AS w (run_id, place)
             ORDER BY place);
     END IF;
+    RETURN tokens;
+END $$;
+
+-- Does store_runs within the queues' limits and pauses.
+CREATE OR REPLACE FUNCTION durable.insert_runs(
+    ids text[], run_ids uuid[], names text[], queues text[], limit_keys text[], priorities smallint[],
+    payloads text[], workers bigint[], traces text[]
+) RETURNS bigint[] LANGUAGE plpgsql STRICT
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '5ms' AS $$
+DECLARE
+    claimants bigint[] := durable.claimants(names, queues, limit_keys, workers);
+    tokens    bigint[] := durable.store_runs(ids, run_ids, names, queues, limit_keys, priorities, payloads, claimants, traces);
+BEGIN
     IF cardinality(array_remove(limit_keys, NULL)) > 0 THEN
         PERFORM durable.note_key_changes(ids);
     END IF;
@@ -146,6 +167,29 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Inserts those of these runs that have neither a deduplication key nor a debounce key, and whose id is free. `places` orders them, and
+-- `moment` is when they are started. Returns the place of each that it has not inserted. A shard routine.
+CREATE OR REPLACE FUNCTION durable.store_queued(ids text[], runs durable.new_run[], places integer[], moment timestamptz)
+RETURNS SETOF integer LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY
+    WITH wanted AS MATERIALIZED (
+        SELECT w.*, moment + (place - 1) * interval '1 microsecond' AS created_at FROM ROWS FROM (unnest(places), unnest(runs)) AS w (place)
+    ), inserted AS (
+        INSERT INTO durable.runs (id, run_id, origin, name, queue, limit_key, priority, status, due_at, created_at, trace)
+        SELECT id, run_id, run_id, name, queue, limit_key, priority,
+               CASE WHEN delay > '0' THEN 'waiting' ELSE 'queued' END, created_at + coalesce(delay, '0'), created_at, trace
+        FROM wanted WHERE dedupe_key IS NULL AND debounce_key IS NULL
+        ON CONFLICT (id) DO NOTHING
+        RETURNING run_id
+    ), marked AS MATERIALIZED (
+        SELECT w.*, i.run_id IS NOT NULL AS is_new FROM wanted w FULL JOIN inserted i USING (run_id)
+    ), stored AS (
+        INSERT INTO durable.inputs (workflow_id, run_id, input) SELECT id, run_id, input FROM marked WHERE is_new
+    )
+    SELECT place FROM marked WHERE NOT is_new;
+END $$;
+
 -- Does what queue_run does for many runs. Their due times are a microsecond apart, so they keep their order in their
 -- ready queues. Returns a row only for each run that was not simply inserted, with its place in `runs`, counted from 1.
 CREATE OR REPLACE FUNCTION durable.queue_runs(runs durable.new_run[])
@@ -153,23 +197,19 @@ RETURNS TABLE (place bigint, found_id text, difference text) LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
-    run record;
+    ids    text[];
+    places integer[];
+    run    record;
 BEGIN
+    SELECT array_agg(id), array_agg(ordinality::integer) INTO ids, places FROM unnest(runs) WITH ORDINALITY;
+    places := ARRAY(SELECT * FROM durable.store_queued(ids, runs, places, durable.now()));
+    PERFORM durable.commit_as_one();
     FOR run IN
-        WITH wanted AS MATERIALIZED (
-            SELECT w.*, durable.now() + coalesce(w.delay, '0') + (w.ordinality - 1) * interval '1 microsecond' AS due
-            FROM unnest(runs) WITH ORDINALITY AS w
-        ), inserted AS (
-            INSERT INTO durable.runs (id, run_id, origin, name, queue, limit_key, priority, status, due_at, created_at, trace)
-            SELECT id, run_id, run_id, name, queue, limit_key, priority,
-                   CASE WHEN delay > '0' THEN 'waiting' ELSE 'queued' END, due, due - coalesce(delay, '0'), trace
-            FROM wanted WHERE dedupe_key IS NULL AND debounce_key IS NULL
-            ON CONFLICT (id) DO NOTHING
-            RETURNING run_id
-        ), marked AS MATERIALIZED (
-            SELECT w.*, i.run_id IS NOT NULL AS is_new FROM wanted w FULL JOIN inserted i USING (run_id)
-        ), stored AS (
-            INSERT INTO durable.inputs (workflow_id, run_id, input) SELECT id, run_id, input FROM marked WHERE is_new
+        WITH marked AS MATERIALIZED (
+            SELECT w.*, skipped IS NULL AS is_new,
+                   durable.now() + coalesce(w.delay, '0') + (w.ordinality - 1) * interval '1 microsecond' AS due
+            FROM unnest(runs) WITH ORDINALITY AS w FULL JOIN unnest(places) AS skipped ON skipped = w.ordinality
+            WHERE num_nonnulls(skipped, w.limit_key, w.deadline) > 0
         ), noted AS (
             INSERT INTO durable.key_changes (queue, limit_key, rank)
             SELECT queue, limit_key, -max(priority) FROM marked WHERE is_new AND limit_key IS NOT NULL

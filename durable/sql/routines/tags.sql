@@ -65,6 +65,7 @@ DECLARE
     old      record;
     last_key text;
 BEGIN
+    PERFORM durable.lock_shard(of_id);
     -- The lock waits for a deletion that is under way, which may not have seen these values.
     PERFORM FROM durable.runs WHERE id = of_id AND origin = of_origin FOR KEY SHARE;
     is_gone := NOT FOUND;
@@ -99,6 +100,7 @@ DECLARE
     problem text;
     outcome jsonb;
 BEGIN
+    PERFORM durable.lock_shard(held_id);
     SELECT * INTO run FROM durable.runs WHERE id = held_id AND token = held_token FOR KEY SHARE;
     IF NOT FOUND THEN
         RETURN 'lost';
@@ -153,7 +155,7 @@ END $$;
 --
 -- Each tag has an index that gives its runs in order, and so have the statuses, the name and the queue together. Which of these soonest
 -- fills a page is not known beforehand. So this tries the newest runs of each in turn, and more of them in every round, until one has
--- filled the page or has no more. It reads a few times as many rows as the best one needs.
+-- filled the page or has no more. It reads a few times as many rows as the best one needs. A shard routine.
 CREATE OR REPLACE FUNCTION durable.newest_tagged_runs(
     statuses text[], only_name text, only_queue text, since timestamptz, before_at timestamptz, before_id text, most integer,
     keys text[], vals text[]

@@ -16,18 +16,15 @@ CREATE OR REPLACE FUNCTION durable.blame(crashes integer) RETURNS text LANGUAGE 
     'its worker died %s times in a row before it recorded anything more, so it may be what takes the process down. '
     'Look in its next step for an abort, a stack overflow or too much memory, then resume', crashes);
 
--- Queues a batch of the runs of departed workers again. Returns how many, and whether some are left.
+-- Queues some of the runs of departed workers again, and returns their ids. A shard routine.
 --
 -- If those workers have died, any of their running runs may be the cause, so the death is counted against each. From
 -- `suspect_at` deaths in a row with no progress, a run gets monitored passes, and only deaths during those count. At
 -- `stall_at` deaths it is stalled.
-CREATE OR REPLACE FUNCTION durable.requeue_runs(
-    departed bigint[], have_died boolean, suspect_at integer, stall_at integer, OUT requeued integer, OUT some_locked boolean
-) LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+CREATE OR REPLACE FUNCTION durable.requeue_held(departed bigint[], have_died boolean, suspect_at integer, stall_at integer, most integer)
+RETURNS SETOF text LANGUAGE plpgsql AS $$
 DECLARE
-    ids text[] := ARRAY(SELECT id FROM durable.runs WHERE worker = ANY (departed) LIMIT 100 FOR UPDATE SKIP LOCKED);
+    ids text[] := ARRAY(SELECT id FROM durable.runs WHERE worker = ANY (departed) LIMIT most FOR UPDATE SKIP LOCKED);
 BEGIN
     UPDATE durable.runs r SET (crashes, progress) = (
         SELECT CASE WHEN records = r.progress THEN r.crashes + 1 ELSE 1 END, records FROM durable.records_of(r.id, r.run_id) AS records)
@@ -39,10 +36,21 @@ BEGIN
         stall = CASE WHEN crashes >= stall_at THEN durable.blame(crashes) END,
         worker = NULL, token = NULL, refused_by = NULL, cut_short = true, on_trial = false
     WHERE id = ANY (ids);
-    PERFORM durable.note_stall(id, name) FROM durable.runs WHERE id = ANY (ids) AND due_at + '0' IS NULL;
-    PERFORM durable.note_key_changes(ids), durable.forget_attempts(departed);
+    RETURN QUERY SELECT unnest(ids);
+END $$;
+
+-- Does that for a batch of the runs. Returns how many, and whether some are left.
+CREATE OR REPLACE FUNCTION durable.requeue_runs(
+    departed bigint[], have_died boolean, suspect_at integer, stall_at integer, OUT requeued integer, OUT some_locked boolean
+) LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    ids text[] := ARRAY(SELECT * FROM durable.requeue_held(departed, have_died, suspect_at, stall_at, 100));
+BEGIN
+    PERFORM durable.note_stalls(ids), durable.note_key_changes(ids), durable.forget_attempts(departed);
     requeued := cardinality(ids);
-    some_locked := EXISTS (SELECT 1 FROM durable.runs WHERE worker = ANY (departed));
+    some_locked := departed && durable.holders();
 END $$;
 
 -- How many checkpoints and failed attempts a run has, or -1 if they are too many to count. Crash-loop detection takes a

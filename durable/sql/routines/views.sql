@@ -11,7 +11,7 @@ WHERE stall IS NOT NULL AND refused_by IS NOT NULL;
 
 -- The ready queues of the runs that need no slot of a limit key. It includes the runs that are not due yet.
 CREATE OR REPLACE VIEW durable.plain_runs AS
-SELECT id, coalesce(offered_as, name) AS name, queue, limit_key, priority, stage, due_at, started_at FROM durable.runs
+SELECT id, coalesce(offered_as, name) AS name, queue, limit_key, priority, stage, due_at, started_at, holds_children FROM durable.runs
 WHERE due_at IS NOT NULL AND (limit_key IS NULL OR stage IN ('keeping', 'borrowing'));
 
 -- The same for the runs that do need a slot of their limit key.

@@ -3,70 +3,90 @@
 -- Whether a suspended run has no use for this wake yet, so that a replay would only suspend it again. Its pass has listed
 -- its waits in `awaits`, and has named its build there if the list has every message that it waits for. Another build's
 -- code may wait for others.
-CREATE OR REPLACE FUNCTION durable.sleeps_through(run durable.runs, cause text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    waits jsonb := run.awaits::jsonb;
+CREATE OR REPLACE FUNCTION durable.sleeps_through(workflow text, in_queue text, waits jsonb, cause text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF waits->0->>'complete_for' IS NULL OR starts_with(cause, '@') AND cause !~ '^@(child|callback):'
        OR waits @> jsonb_build_array(jsonb_build_object('message', cause))
     THEN
         RETURN false;
     END IF;
-    RETURN (SELECT bool_and(build = waits->0->>'complete_for') FROM durable.workers w WHERE durable.serves(w, run.name, run.queue)) IS TRUE;
+    RETURN (SELECT bool_and(build = waits->0->>'complete_for') FROM durable.workers w WHERE durable.serves(w, workflow, in_queue)) IS TRUE;
 END $$;
 
--- Locks the first `most` wakes of the runs from this id on, and returns them in that order.
-CREATE OR REPLACE FUNCTION durable.take_wakes(first_id text, most integer) RETURNS durable.wakes[] LANGUAGE plpgsql AS $$
+-- Locks the first `most` wakes of the runs from this id on, and returns them in that order. A shard routine.
+CREATE OR REPLACE FUNCTION durable.lock_wakes(first_id text, most integer) RETURNS SETOF durable.wakes LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN ARRAY(SELECT w FROM durable.wakes w WHERE workflow_id >= first_id ORDER BY workflow_id LIMIT most FOR UPDATE SKIP LOCKED);
+    RETURN QUERY SELECT * FROM durable.wakes WHERE workflow_id >= first_id ORDER BY workflow_id LIMIT most FOR UPDATE SKIP LOCKED;
+END $$;
+
+-- Locks the runs of these wakes, and raises their wake counters. Returns a row for each wake, which has the rest of its run's columns if
+-- the run is suspended and the wake could end that. A shard routine.
+--
+-- A wake is orphaned if its run has been deleted. Its id may be another run's by now, so the origin decides.
+CREATE OR REPLACE FUNCTION durable.count_wakes(ids text[], taken durable.wakes[])
+RETURNS TABLE (wake bigint, id text, cause text, is_orphaned boolean, is_locked boolean, name text, queue text, awaits text)
+LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    -- The token does not change, so NO KEY UPDATE is enough. That lock and the run's tx steps do not block each other.
+    locked text[] := ARRAY(SELECT id FROM durable.runs WHERE id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED);
+BEGIN
+    -- A run that is claimed only to be cancelled needs no rate token, so it leaves the stage 'new'.
+    UPDATE durable.runs r
+    SET wakes = wakes + 1, stage = CASE
+        WHEN stage = 'new' AND EXISTS (SELECT FROM unnest(taken) w WHERE (w.workflow_id, w.origin, w.cause) = (r.id, r.origin, '@cancel'))
+        THEN 'begun' ELSE stage END
+    WHERE id = ANY (locked) AND finished_at IS NULL;
+    RETURN QUERY
+    SELECT w.id, w.workflow_id, w.cause, w.origin IS DISTINCT FROM r.origin, w.workflow_id = ANY (locked),
+           -- A run that has not started is woken only by a cancellation, so a signal does not cut short a delayed start.
+           CASE WHEN r.status = 'waiting' AND r.token IS NULL AND (r.started_at IS NOT NULL OR w.cause = '@cancel') THEN r.name END,
+           r.queue, r.awaits
+    FROM unnest(taken) w LEFT JOIN LATERAL (SELECT * FROM durable.runs WHERE id = w.workflow_id LIMIT 1) r ON true;
+END $$;
+
+-- Makes these suspended runs due, which the caller has locked. Returns what key_changes needs of them. A shard routine.
+CREATE OR REPLACE FUNCTION durable.make_due(ids text[]) RETURNS TABLE (queue text, limit_key text, priority smallint)
+LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    RETURN QUERY
+    UPDATE durable.runs r SET status = 'queued', due_at = least(due_at, durable.now()) WHERE id = ANY (ids)
+    RETURNING r.queue, r.limit_key, r.priority;
 END $$;
 
 -- Raises the wake counter of each of these wakes' runs, makes suspended runs due, and carries out cancellations and terminations.
 -- Returns the wakes that it has dealt with. That leaves out those of a locked run, and those that it had no time to carry out.
 CREATE OR REPLACE FUNCTION durable.apply_wakes(taken durable.wakes[]) RETURNS durable.wakes[] LANGUAGE plpgsql AS $$
 DECLARE
-    ids       text[] := ARRAY(SELECT DISTINCT workflow_id FROM unnest(taken));
     to_cancel text[];
     to_wake   text[];
     orphaned  bigint[];
     locked    text[];
     stop_at   timestamptz;
     wake      durable.wakes;
+    message   bigint;
     done      durable.wakes[] := '{}';
 BEGIN
-    -- A wake is orphaned if its run has been deleted. Its id may be another run's by now, so the origin decides.
-    SELECT array_agg(id) FILTER (WHERE is_stray), array_agg(workflow_id) FILTER (WHERE cause = '@cancel' AND NOT is_stray)
-    INTO orphaned, to_cancel
-    FROM (SELECT *, w.origin IS DISTINCT FROM (SELECT origin FROM durable.runs WHERE id = w.workflow_id) AS is_stray
-          FROM unnest(taken) w) AS judged;
-    -- The token does not change, so NO KEY UPDATE is enough. That lock and the run's tx steps do not block each other.
-    locked := ARRAY(SELECT id FROM durable.runs WHERE id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED);
-    UPDATE durable.runs SET wakes = wakes + 1 WHERE id = ANY (locked) AND finished_at IS NULL;
-    -- A run that is claimed only to be cancelled needs no rate token, so it leaves the stage 'new'.
-    IF to_cancel IS NOT NULL THEN
-        UPDATE durable.runs SET stage = 'begun' WHERE id = ANY (to_cancel) AND id || '' = ANY (locked) AND stage = 'new';
-        PERFORM durable.note_key_changes(to_cancel);
-    END IF;
-    to_wake := ARRAY(
-        SELECT w.workflow_id FROM unnest(taken) w
-        WHERE w.workflow_id = ANY (locked) AND (
-            SELECT NOT durable.sleeps_through(r, w.cause) FROM durable.runs r
-            WHERE id = w.workflow_id AND status || '' = 'waiting' AND token IS NULL));
-    -- A run that has not started is woken only by a cancellation, so a signal does not cut short a delayed start.
-    WITH woken AS (
-        UPDATE durable.runs SET status = 'queued', due_at = least(due_at, durable.now())
-        WHERE id = ANY (to_wake) AND (started_at IS NOT NULL OR id = ANY (to_cancel))
-        RETURNING queue, limit_key, -priority
-    )
-    INSERT INTO durable.key_changes (queue, limit_key, rank) SELECT DISTINCT * FROM woken WHERE limit_key IS NOT NULL;
+    SELECT array_agg(w.wake) FILTER (WHERE is_orphaned), coalesce(array_agg(id) FILTER (WHERE is_locked), '{}'),
+           array_agg(id) FILTER (WHERE is_locked AND NOT is_orphaned AND cause = '@cancel'),
+           array_agg(id) FILTER (WHERE CASE WHEN is_locked AND NOT is_orphaned AND name IS NOT NULL
+                                            THEN NOT durable.sleeps_through(name, queue, awaits::jsonb, cause) END)
+    INTO orphaned, locked, to_cancel, to_wake
+    FROM durable.count_wakes(ARRAY(SELECT workflow_id FROM unnest(taken)), taken) w;
+    PERFORM durable.note_key_changes(to_cancel) WHERE to_cancel IS NOT NULL;
+    INSERT INTO durable.key_changes (queue, limit_key, rank)
+    SELECT DISTINCT queue, limit_key, -priority FROM durable.make_due(to_wake) WHERE limit_key IS NOT NULL;
 
     stop_at := clock_timestamp() + interval '10 milliseconds';
     FOREACH wake IN ARRAY taken LOOP
         IF wake.id = ANY (orphaned) THEN
             -- Each message that came after the deletion has a wake of its own. Any others are being deleted as deferred work.
-            DELETE FROM durable.messages WHERE ctid = ANY (ARRAY(
-                SELECT ctid FROM durable.messages WHERE workflow_id = wake.workflow_id AND origin = wake.origin
-                LIMIT 10 FOR UPDATE SKIP LOCKED));
+            FOR message IN
+                SELECT id FROM durable.messages WHERE workflow_id = wake.workflow_id AND origin = wake.origin LIMIT 10 FOR UPDATE SKIP LOCKED
+            LOOP
+                DELETE FROM durable.messages WHERE workflow_id = wake.workflow_id AND id = message;
+            END LOOP;
         ELSIF wake.cause = '@terminate' THEN
             CONTINUE WHEN cardinality(done) > 0 AND clock_timestamp() > stop_at;
             CONTINUE WHEN NOT durable.terminate(wake.workflow_id, wake.origin);
@@ -88,7 +108,7 @@ END $$;
 CREATE OR REPLACE FUNCTION durable.drain_wakes_from(first_id text, OUT drained integer, OUT next_id text) LANGUAGE plpgsql AS $$
 DECLARE
     most  constant integer := 250;
-    taken durable.wakes[] := durable.take_wakes(first_id, most);
+    taken durable.wakes[] := ARRAY(SELECT w FROM durable.lock_wakes(first_id, most) w);
     wake  durable.wakes;
 BEGIN
     next_id := coalesce(taken[most].workflow_id || chr(1), '');

@@ -18,7 +18,7 @@ const LONG_TRANSACTION_SECONDS: u64 = 300;
 #[non_exhaustive]
 pub struct Check {
     /// What was looked at: `schema`, `privileges`, `durability`, `workers`, `unserved runs`, `stalled runs`,
-    /// `dead rows` or `oldest transaction`, and `settings` and `overdue schedules` if any are amiss. Later releases may
+    /// `dead rows` or `oldest transaction`, and `settings`, `overdue schedules` and `nodes` if any are amiss. Later releases may
     /// add more.
     pub name: &'static str,
     /// How it stands.
@@ -77,7 +77,8 @@ impl Admin {
         };
         checks.insert(0, self.check_schema(&database_info));
         if privileges.can_read {
-            checks.extend(self.check_runs().await?);
+            checks.extend(self.clone().allow_partial().check_runs().await?);
+            checks.extend(nodes_down(&self.nodes_down()));
             checks.extend(overdue_schedules(&store.overdue_schedules().await?));
         }
         checks.extend([dead_rows(&database_info), oldest_transaction(&database_info)]);
@@ -118,6 +119,12 @@ impl Admin {
             },
         ])
     }
+}
+
+fn nodes_down(nodes: &[String]) -> Option<Check> {
+    let detail =
+        format!("the coordinator cannot reach {}. The runs there wait, and are not counted here", nodes.join(", "));
+    (!nodes.is_empty()).then(|| Check::new("nodes", Verdict::Problem, detail))
 }
 
 fn overdue_schedules(names: &[String]) -> Option<Check> {

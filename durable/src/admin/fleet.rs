@@ -34,9 +34,9 @@ impl Admin {
     /// If the database fails.
     pub async fn workers(&self) -> Result<Vec<WorkerInfo>, Error> {
         let store = self.store()?;
-        let (mut workers, loads) = (store.list_workers().await?, store.worker_loads().await?);
+        let (mut workers, loads) = (store.list_workers().await?, self.counting(store.worker_loads()).await?);
         for worker in &mut workers {
-            worker.running = loads.iter().find(|(id, _)| *id == worker.id).map_or(0, |(_, runs)| *runs);
+            worker.running = loads.iter().filter(|(id, _)| *id == worker.id).map(|(_, runs)| *runs).sum();
         }
         Ok(workers)
     }
@@ -132,7 +132,7 @@ impl Admin {
         let mut intervals: Vec<_> =
             (0..count as i64).map(|it| Interval { from: from(it), ..Interval::default() }).collect();
         let mut backlog = 0;
-        for (number, what, runs) in store.count_activity(since, length).await? {
+        for (number, what, runs) in self.counting(store.count_activity(since, length)).await? {
             let interval = &mut intervals[number.min(count - 1)];
             *match what.as_str() {
                 "created" => &mut interval.created,

@@ -6,6 +6,7 @@ use std::pin::pin;
 use futures_util::{Stream, TryStreamExt, stream};
 use serde::Serialize;
 
+use super::partial::require_none;
 use super::{Admin, Count, Cursor, Filter, Run};
 use crate::model::id;
 use crate::{Error, Status, WorkflowId};
@@ -20,6 +21,9 @@ pub struct Page {
     pub runs: Vec<Run>,
     /// `None` on the last page.
     pub next: Option<Cursor>,
+    /// The host and the port of each Citus node that is down. If there are any, the page is partial: it lacks their runs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes_down: Vec<String>,
 }
 
 pub(super) fn cursor_after(run: &Run, filter: &Filter) -> Cursor {
@@ -41,23 +45,27 @@ impl Admin {
             return Err(Error::invalid("limit", format!("is {limit}, and must be from 1 to {LARGEST_PAGE}")));
         }
         let store = self.store()?;
-        let mut runs = match &filter.problem {
-            Some(key) => self.runs_with_problem(key, filter, limit + 1, after).await?,
-            None => store.list_runs(filter, limit + 1, after).await?,
+        let read = async {
+            match &filter.problem {
+                Some(key) => self.runs_with_problem(key, filter, limit + 1, after).await,
+                None => Ok(store.list_runs(filter, limit + 1, after).await?),
+            }
         };
+        let (mut runs, nodes_down) = self.noting_nodes_down(read).await?;
         let has_more = runs.len() > limit;
         runs.truncate(limit);
         store.add_tags(&mut runs).await?;
         let next = runs.last().filter(|_| has_more).map(|run| cursor_after(run, filter));
-        Ok(Page { runs, next })
+        Ok(Page { runs, next, nodes_down })
     }
 
-    /// Every run that the filter admits, read a page at a time.
+    /// Every run that the filter admits, read a page at a time. It fails while a node is down.
     pub(crate) fn every<'a>(&'a self, filter: &'a Filter) -> impl Stream<Item = Result<Run, Error>> + Send + 'a {
         // The state is `None` after the last page, and otherwise holds the next page's cursor, if it has one.
         let pages = stream::try_unfold(Some(None), move |place: Option<Option<Cursor>>| async move {
             let Some(after) = place else { return Ok::<_, Error>(None) };
-            let Page { runs, next } = self.list(filter, 500, after.as_ref()).await?;
+            let Page { runs, next, nodes_down } = self.list(filter, 500, after.as_ref()).await?;
+            require_none(&nodes_down)?;
             Ok(Some((stream::iter(runs.into_iter().map(Ok)), next.map(Some))))
         });
         pages.try_flatten()
@@ -78,7 +86,7 @@ impl Admin {
     ///
     /// # Errors
     ///
-    /// If the filter has text that no run can have.
+    /// If the filter has text that no run can have. On Citus also while a node is down, without [`allow_partial`](Self::allow_partial).
     pub async fn count(&self, filter: &Filter) -> Result<u64, Error> {
         Ok(self.counts(filter).await?.iter().map(|count| count.runs).sum())
     }
@@ -91,7 +99,7 @@ impl Admin {
     pub async fn counts(&self, filter: &Filter) -> Result<Vec<Count>, Error> {
         filter.check()?;
         if filter.problem.is_none() {
-            return Ok(self.store()?.count_runs(filter).await?);
+            return self.counting(self.store()?.count_runs(filter)).await;
         }
         let (mut counts, mut runs) = (BTreeMap::new(), pin!(self.every(filter)));
         while let Some(Run { workflow, queue, status, .. }) = runs.try_next().await? {

@@ -33,6 +33,7 @@ mod gauges;
 mod listing;
 mod mistyped;
 mod obstacles;
+mod partial;
 mod problems;
 mod start;
 mod steps;
@@ -69,12 +70,13 @@ use crate::store::Store;
 #[derive(Clone, Debug)]
 pub struct Admin {
     engine: Engine,
+    allows_partial: bool,
 }
 
 impl Engine {
     /// The [admin API](crate::admin). Needs the feature `admin`.
     pub fn admin(&self) -> Admin {
-        Admin { engine: self.clone() }
+        Admin { engine: self.clone(), allows_partial: false }
     }
 }
 

@@ -49,6 +49,9 @@ pub struct Problems {
     pub problems: Vec<Problem>,
     /// Whether there were over 10,000 runs, so that only those which stopped last are counted.
     pub is_partial: bool,
+    /// As in a [`Page`](super::Page::nodes_down).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes_down: Vec<String>,
 }
 
 impl Admin {
@@ -59,7 +62,7 @@ impl Admin {
     /// If the filter has text that no run can have.
     pub async fn problems(&self, filter: &Filter) -> Result<Problems, Error> {
         filter.check()?;
-        let (mut found, mut after) = (HashMap::<String, Problem>::new(), None);
+        let (mut found, mut after, began) = (HashMap::<String, Problem>::new(), None, tokio::time::Instant::now());
         for _ in 0..MOST_RUNS / RUNS_PER_READ {
             let page;
             (page, after) = self.page_of_problems(filter, after.as_ref()).await?;
@@ -76,7 +79,7 @@ impl Admin {
         }
         let mut problems: Vec<Problem> = found.into_values().collect();
         problems.sort_by_key(|it| Reverse((it.runs, it.last_at, it.key.clone())));
-        Ok(Problems { problems, is_partial: after.is_some() })
+        Ok(Problems { problems, is_partial: after.is_some(), nodes_down: self.store()?.nodes_down_since(began) })
     }
 
     pub(super) async fn runs_with_problem(

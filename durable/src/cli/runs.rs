@@ -13,6 +13,7 @@ use crate::admin::{Admin, Filter, Payload};
 pub async fn list(admin: &Admin, screen: Screen, List { limit, after, stopped, filter }: List) -> Result {
     let filter = if stopped { filter.build().stopped() } else { filter.build() };
     let page = admin.list(&filter, limit.into(), after.as_ref()).await?;
+    note_partial(screen, &page.nodes_down);
     if screen.json {
         return screen.json(&page);
     }
@@ -23,6 +24,12 @@ pub async fn list(admin: &Admin, screen: Screen, List { limit, after, stopped, f
     })?;
     page.next.iter().for_each(|next| screen.note(&format!("For more, add --after {next}")));
     Ok(())
+}
+
+fn note_partial(screen: Screen, nodes_down: &[String]) {
+    for node in nodes_down {
+        screen.note(&format!("This list is partial: it lacks the runs of the node {node}, which is down."));
+    }
 }
 
 pub async fn count(admin: &Admin, screen: Screen, filter: &Filter) -> Result {
@@ -39,6 +46,7 @@ pub async fn count(admin: &Admin, screen: Screen, filter: &Filter) -> Result {
 
 pub async fn problems(admin: &Admin, screen: Screen, filter: &Filter) -> Result {
     let found = admin.problems(filter).await?;
+    note_partial(screen, &found.nodes_down);
     if screen.json {
         return screen.json(&found);
     }

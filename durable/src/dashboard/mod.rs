@@ -56,7 +56,7 @@ pub struct Dashboard {
 impl Dashboard {
     /// A read-only dashboard of all the runs in the engine's schema. The engine may be a worker or a client.
     pub fn new(engine: &Engine) -> Self {
-        Self { admin: engine.admin(), allows_actions: false }
+        Self { admin: engine.admin().allow_partial(), allows_actions: false }
     }
 
     /// Whether it may change runs, queues and schedules. It refuses such a request from another site's page.

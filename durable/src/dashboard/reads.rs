@@ -24,7 +24,10 @@ const RUNS_PER_PAGE: usize = 50;
 
 pub(super) async fn settings(State(Dashboard { admin, allows_actions }): State<Dashboard>) -> Reply {
     let (schema, size_limit) = (admin.engine().store().schema.name(), admin.engine().size_limit());
-    Ok(Json(json!({ "allows_actions": allows_actions, "schema": schema, "size_limit": size_limit })))
+    let nodes_down = admin.engine().store().is_distributed().then(|| admin.nodes_down());
+    Ok(Json(
+        json!({ "allows_actions": allows_actions, "schema": schema, "size_limit": size_limit, "nodes_down": nodes_down }),
+    ))
 }
 
 #[derive(Deserialize)]
@@ -138,7 +141,7 @@ pub(super) async fn checkup(State(Dashboard { admin, .. }): State<Dashboard>) ->
 pub(super) async fn metrics(State(Dashboard { admin, .. }): State<Dashboard>) -> Result<impl IntoResponse, Refusal> {
     Ok((
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-        Gauge::exposition(&admin.gauges().await?),
+        Gauge::exposition(&admin.engine().admin().gauges().await?),
     ))
 }
 

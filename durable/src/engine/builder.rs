@@ -44,6 +44,7 @@ pub struct Builder {
     history_limit: usize,
     auto_migrate: bool,
     poll_only: bool,
+    connects_to_nodes: bool,
     pub(crate) controls: Option<Arc<dyn TestControls>>,
 }
 
@@ -71,6 +72,7 @@ impl Builder {
             history_limit: 1_000_000,
             auto_migrate: true,
             poll_only: false,
+            connects_to_nodes: true,
             controls: None,
         }
     }
@@ -218,6 +220,13 @@ impl Builder {
         self
     }
 
+    /// Whether, on a [distributed](Self::distribute) schema, the engine also connects to Citus's nodes, which is the default. It logs
+    /// in there as the pool does to the coordinator. Otherwise, or if it cannot, it goes through the coordinator, which is much slower.
+    pub fn connect_to_nodes(mut self, connects: bool) -> Self {
+        self.connects_to_nodes = connects;
+        self
+    }
+
     /// Creates or updates the schema, and launches nothing. Any number of processes may do so at once.
     ///
     /// # Errors
@@ -307,6 +316,7 @@ impl Builder {
         let Self { mut states, concurrency, lease, poll_interval, shutdown_timeout, .. } = self;
         let registry = self.registry?;
         if self.auto_migrate { store.migrate().await } else { store.check_schema().await }?;
+        store.find_nodes(self.connects_to_nodes).await?;
         requirements::advance_sequences(&store, !registry.names.is_empty()).await?;
 
         let wakeups = Arc::new(Wakeups::new(&store, self.poll_only));

@@ -133,7 +133,8 @@ impl Results {
                 }
             }
             let began = Instant::now();
-            let mut unread = std::mem::take(&mut waiters);
+            let mut unread: Vec<Waiter> =
+                waiters.extract_if(.., |waiter| !self.store.is_on_down_node(&waiter.id)).collect();
             while !unread.is_empty() {
                 let mut page = unread.split_off(unread.len().saturating_sub(WAITERS_PER_READ));
                 let is_away = self.answer(&mut page).await.is_err();

@@ -118,6 +118,8 @@ pub(crate) enum WriteResult {
     Lost,
     /// Another transaction has locked the run's row. The store tries again, so its callers never see this.
     Busy,
+    /// A node has not written it, because it concerns more than the run's own shard. The store sends it to the coordinator.
+    Related,
 }
 
 impl Write {
@@ -166,6 +168,26 @@ impl Write {
         }
     }
 
+    pub(super) fn id(&self) -> &str {
+        match self {
+            Self::Start { run, .. } => &run.id,
+            Self::Checkpoint { step, .. } | Self::FailedAttempt { step, .. } => &step.fence.id,
+            Self::Release { fence, .. } => &fence.id,
+            Self::Last { checkpoint, .. } => checkpoint.id(),
+        }
+    }
+
+    /// Whether a node may be able to write it without the coordinator. A cancelled run may have steps that wait for a rate limit.
+    pub(super) fn may_go_to_node(&self) -> bool {
+        match self {
+            Self::Start { run, .. } => run.placement.limit_key.is_none(),
+            Self::Checkpoint { child, .. } => child.is_none(),
+            Self::FailedAttempt { .. } => true,
+            Self::Release { release, .. } => !matches!(release, Release::Cancelled(_) | Release::Stalled(_)),
+            Self::Last { checkpoint, finish } => checkpoint.may_go_to_node() && finish.may_go_to_node(),
+        }
+    }
+
     fn worker(&self) -> Option<i64> {
         match self {
             Self::Start { worker, .. } => *worker,
@@ -198,10 +220,19 @@ const WRITE: &str = "
     FROM durable.begin_write($1) AS first, durable.write_checkpoints(
         CASE WHEN first IS NOT NULL THEN $11 END, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24, $25, $26) AS checkpoints";
 
+/// The same on a Citus node, for the shards `$51`. It calls the shard routines that those functions call.
+const WRITE_ON_NODE: &str = "
+    SELECT durable.store_runs_here(shards, $2, $3, $4, $5, $6, $7, $8, $9, $10),
+           checkpoints,
+           durable.write_attempts_here(shards, $27, $28, $29, $30, $31, $32, $33, $34, $35),
+           durable.store_releases_here(shards, $36, $37, $38, $39, $40, $41, $42, $43, true),
+           durable.store_results_here(shards, $44, $45, CASE WHEN 'written' = ALL (checkpoints) THEN $46 ELSE $50 END, $47, $48, $49, true)
+    FROM durable.enter_shards($51, $52) AS shards,
+         durable.store_checkpoints_here(shards, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24) AS checkpoints";
+
 const WRITE_ONE: &str = "SELECT durable.write_checkpoint($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
 
-/// What one of [`WRITE`]'s functions returns: a code for each row in order, an empty array if all were written, or null
-/// if it had no rows.
+/// What one of [`WRITE`]'s functions returns: a code for each row in order, or null if it had no rows.
 type ResultCodes = Option<Vec<String>>;
 type WriteRow = (Option<Vec<Option<i64>>>, ResultCodes, ResultCodes, ResultCodes, ResultCodes);
 
@@ -222,7 +253,33 @@ pub(super) async fn send(
 }
 
 pub(super) fn statement(schema: &Schema, writes: &[&Write]) -> sqlx::Result<Statement> {
-    Ok(sqlx::query_with(schema.sql(WRITE), arguments(writes)?))
+    Ok(sqlx::query_with(schema.sql(WRITE), arguments(writes, None)?))
+}
+
+/// The statement for a node, to which its shards and `started` are yet to be bound. `claimants` stand in for the starts' workers.
+pub(super) fn node_statement(
+    schema: &Schema,
+    writes: &[&Write],
+    claimants: Option<&[Option<i64>]>,
+) -> sqlx::Result<Statement> {
+    Ok(sqlx::query_with(schema.sql(WRITE_ON_NODE), arguments(writes, claimants)?))
+}
+
+/// Asks which of the starts among these writes may be inserted already claimed. `None` if none names a worker.
+pub(super) fn claimants_statement(schema: &Schema, writes: &[&Write]) -> sqlx::Result<Option<Statement>> {
+    let starts = writes
+        .iter()
+        .filter_map(|write| if let Write::Start { run, worker } = write { Some((run, *worker)) } else { None });
+    let starts: Vec<_> = starts.collect();
+    if starts.iter().all(|(_, worker)| worker.is_none()) {
+        return Ok(None);
+    }
+    let mut columns = Columns::default();
+    columns.add(&starts, |(run, _)| &*run.name)?;
+    columns.add(&starts, |(run, _)| run.placement.queue())?;
+    columns.add(&starts, |(run, _)| run.placement.limit_key.as_deref())?;
+    columns.add(&starts, |(_, worker)| *worker)?;
+    Ok(Some(sqlx::query_with(schema.sql("SELECT durable.claimants($1, $2, $3, $4)"), columns.into_arguments())))
 }
 
 /// The result of each of these writes, from the row that their [`statement`] returned.
@@ -237,17 +294,13 @@ pub(super) fn results(
     });
     let [mut checkpoints, mut attempts, mut releases, mut finishes] =
         [checkpoints, attempts, releases, finishes].map(|codes| {
-            let all_written = std::iter::repeat_with(|| WriteResult::Written).take(if codes == Some(vec![]) {
-                writes.len()
-            } else {
-                0
-            });
-            all_written.chain(codes.into_iter().flatten().map(|code| match code.as_str() {
+            codes.into_iter().flatten().map(|code| match code.as_str() {
                 "written" => WriteResult::Written,
                 "duplicate" => WriteResult::Duplicate,
                 "lost" => WriteResult::Lost,
+                "related" => WriteResult::Related,
                 _ => WriteResult::Busy,
-            }))
+            })
         });
     let results = writes.iter().map(|write| match write {
         Write::Start { .. } => starts.next(),
@@ -279,7 +332,7 @@ fn single_write_statement(schema: &Schema, write: &Write) -> Option<Statement> {
     }
 }
 
-fn arguments(writes: &[&Write]) -> sqlx::Result<PgArguments> {
+fn arguments(writes: &[&Write], claimants: Option<&[Option<i64>]>) -> sqlx::Result<PgArguments> {
     let (mut starts, mut checkpoints, mut attempts, mut releases, mut finishes) =
         (vec![], vec![], vec![], vec![], vec![]);
     for (write, is_dependent) in writes.iter().flat_map(|write| write.rows()) {
@@ -296,6 +349,7 @@ fn arguments(writes: &[&Write]) -> sqlx::Result<PgArguments> {
             Write::Last { .. } => {}
         }
     }
+    starts.iter_mut().zip(claimants.unwrap_or_default()).for_each(|((_, worker), claimant)| *worker = *claimant);
     let mut workers: Vec<i64> = writes.iter().filter_map(|write| write.worker()).collect();
     workers.dedup();
 

@@ -1,4 +1,6 @@
-//! Distributing the schema over Citus's nodes. The differences are all in the routines of `sql/citus`.
+//! Distributing the schema over Citus's nodes. `sql/README.md` explains how the routines run there.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
 
@@ -69,10 +71,9 @@ impl Store {
         Ok(())
     }
 
-    #[cfg(feature = "testing")]
-    pub async fn is_distributed(&self) -> sqlx::Result<bool> {
-        let query = self.query("SELECT durable.is_distributed()");
-        self.general.row(super::connections::TIMEOUT, query).await.map(|(is_distributed,)| is_distributed)
+    /// Whether the schema was distributed when it was last checked or migrated.
+    pub fn is_distributed(&self) -> bool {
+        self.is_distributed.load(Relaxed)
     }
 
     async fn obstacle(&self, tx: &mut PgConnection) -> sqlx::Result<Option<&'static str>> {

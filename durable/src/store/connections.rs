@@ -110,20 +110,23 @@ impl ConnectionGroup {
         }
         let mut taken =
             self.connections.take(if self.is_watched { LONGEST_SILENCE } else { TIMEOUT }.min(time_limit)).await?;
+        let outage = self.connections.outage.get();
+        let settings = outage.and_then(|outage| outage.settings());
         let fetch = async {
             if !self.is_watched {
-                return taken.fetch_all(time_limit, self.calls_begin_write, query, others).await;
+                return taken.fetch_all(time_limit, self.calls_begin_write, settings.as_deref(), query, others).await;
             }
             Box::pin(async {
                 within(LONGEST_SILENCE, taken.ping()).await?;
                 tokio::select! {
-                    fetched = taken.fetch_all(time_limit, self.calls_begin_write, query, others) => fetched,
+                    fetched = taken.fetch_all(time_limit, self.calls_begin_write, settings.as_deref(), query, others) => fetched,
                     silence = self.until_silent() => Err(silence),
                 }
             })
             .await
         };
         let result = within(time_limit, fetch).await;
+        outage.zip(result.as_ref().err()).inspect(|(outage, error)| outage.note(error));
         match &result {
             Err(error) if breaks_connection(error) => self.connections.note_break(),
             _ => self.connections.put_back(taken),

@@ -37,6 +37,13 @@ pub(super) fn is_lock_timeout(error: &sqlx::Error) -> bool {
     sqlstate(error).is_some_and(|code| code == "55P03")
 }
 
+/// Whether Citus's coordinator has answered that a node cannot do its part now.
+pub(super) fn is_node_failure(error: &sqlx::Error) -> bool {
+    interruption(error) == Some(Interruption::Unavailable)
+        && !breaks_connection(error)
+        && sqlstate(error).is_some_and(|code| matches!(&*code, "08006" | "XX000" | "57P01" | "57P02" | "57P03"))
+}
+
 /// Whether the connection that gave this error should be replaced. That includes a read-only connection (25006), which
 /// is left over from a failover. `begin_write` gives that code too.
 pub(crate) fn breaks_connection(error: &sqlx::Error) -> bool {
@@ -69,6 +76,8 @@ pub(crate) enum FaultKind {
     /// A connection from the pool was broken, or had stale prepared statements, and has been closed. After a failover or a
     /// migration that is so of every connection in the pool.
     BadConnection,
+    /// On Citus, a node is down, or is yet to recover a two-phase commit.
+    NodeAway,
     /// Postgres refuses a value.
     Refusal,
     Other,
@@ -94,6 +103,7 @@ impl From<&sqlx::Error> for Fault {
         let kind = match (is_conflict, refuses_value(error)) {
             (true, _) => FaultKind::Conflict,
             (_, true) => FaultKind::Refusal,
+            _ if is_node_failure(error) => FaultKind::NodeAway,
             _ => FaultKind::Other,
         };
         Self::new(kind, error)

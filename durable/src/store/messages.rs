@@ -87,6 +87,7 @@ impl Store {
     /// Sends in a transaction of its own. If an open transaction has sent the same deduplication key, this fails with a
     /// lock timeout rather than wait long for it.
     pub async fn send(&self, message: &Outgoing) -> sqlx::Result<Sent> {
+        self.require_node_of(&message.to)?;
         let sql = "SELECT durable.send($1, $2, $3, $4::jsonb, $5) FROM durable.begin_call()";
         Ok(Sent::parse(self.callers.column(BULK_TIMEOUT, self.message_statement(sql, message)).await?.pop()))
     }

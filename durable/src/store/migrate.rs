@@ -1,5 +1,7 @@
 //! Checking that the schema is one that this build can run on, and migrating it if not.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use sqlx::postgres::PgRow;
 use sqlx::{AssertSqlSafe, ConnectOptions, Executor, FromRow, PgConnection, Row};
 
@@ -27,11 +29,17 @@ struct Applied {
     newest_breaking: i32,
     /// Whether this build's routines have been applied. A later build's may have replaced them since.
     has_routines: bool,
+    is_distributed: bool,
 }
 
 impl FromRow<'_, PgRow> for Applied {
     fn from_row(row: &PgRow) -> sqlx::Result<Self> {
-        Ok(Self { version: row.try_get(0)?, newest_breaking: row.try_get(1)?, has_routines: row.try_get(2)? })
+        Ok(Self {
+            version: row.try_get(0)?,
+            newest_breaking: row.try_get(1)?,
+            has_routines: row.try_get(2)?,
+            is_distributed: row.try_get(3)?,
+        })
     }
 }
 
@@ -40,11 +48,11 @@ impl Applied {
     fn query(schema: &Schema) -> Statement {
         let sql = "
             SELECT coalesce(pg_catalog.max(version), 0), coalesce(pg_catalog.max(version) FILTER (WHERE breaking), 0),
-                   pg_catalog.bool_or(version = $1 AND pg_catalog.to_jsonb(m) -> 'routine_sets' ? CASE WHEN EXISTS (
-                       SELECT FROM pg_catalog.pg_attribute
-                       WHERE attrelid = pg_catalog.to_regclass('durable.distribution') AND attname = 'never'
-                   ) THEN $3 ELSE $2 END) IS TRUE
-            FROM durable.migrations m";
+                   pg_catalog.bool_or(version = $1 AND pg_catalog.to_jsonb(m) -> 'routine_sets' ? CASE WHEN is_distributed THEN $3 ELSE $2 END) IS TRUE,
+                   pg_catalog.bool_or(is_distributed) IS TRUE
+            FROM durable.migrations m, (SELECT EXISTS (
+                SELECT FROM pg_catalog.pg_attribute WHERE attrelid = pg_catalog.to_regclass('durable.distribution') AND attname = 'never'
+            )) AS marked (is_distributed)";
         sqlx::query(schema.sql(sql)).bind(KNOWN).bind(&DIGESTS.plain).bind(&DIGESTS.distributed)
     }
 
@@ -114,7 +122,9 @@ impl Store {
             let error = match self.retry_briefly(|| self.general.row(TIMEOUT, Applied::query(&self.schema))).await {
                 Err(error) if sqlstate(&error).is_some_and(|code| code == "42P01") => return Ok(Applied::default()),
                 Err(error) if is_timeout(&error) && may_have_been_locked => error,
-                applied => return applied,
+                applied => {
+                    return applied.inspect(|it: &Applied| self.is_distributed.store(it.is_distributed, Relaxed));
+                }
             };
             let Ok(has_waited) = self.wait_for_migration().await else { return Err(error) };
             may_have_been_locked = has_waited;

@@ -26,7 +26,7 @@ const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         breaking: false,
-        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests, tags, stall_notices, operating),
+        files: files!("migrations/0002": locks, indexes, faults, slot_counts, kept_histories, messages, tick_cancellations, mending, requests, tags, stall_notices, operating, shard_routines),
     },
 ];
 
@@ -40,6 +40,7 @@ const ROUTINES: &[&str] = files!("routines":
     citus_hooks,
     backend_tags,
     views,
+    reads,
     rate_limits,
     ready_queues,
     queue_limits,
@@ -49,12 +50,14 @@ const ROUTINES: &[&str] = files!("routines":
     hand_off,
     pauses,
     claim,
+    claim_order,
     start,
     debounce,
     schedules,
     polling,
     heartbeats,
     record,
+    release,
     tx_step,
     fenced_writes,
     faults,
@@ -82,14 +85,14 @@ const ROUTINES: &[&str] = files!("routines":
     listing,
     counting,
     tags,
-    reads,
     public_functions,
     public_views,
     run_states,
 );
 
 /// On a distributed schema, these are applied after the others, and replace some of them.
-const CITUS_ROUTINES: &[&str] = files!("citus/routines": nodes, commits, record, claim, upkeep, reads, settings);
+const CITUS_ROUTINES: &[&str] =
+    files!("citus/routines": shards, hooks, claim, routes, copies, routing, settings, nodes);
 
 /// A statement of PL/pgSQL, for a transaction that runs DDL.
 pub(super) const NARROW_SEARCH_PATH: &str = include_str!("../../sql/migrate/narrow_search_path.sql");

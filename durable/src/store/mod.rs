@@ -13,6 +13,7 @@
 //! - A tx step locks the run's row, then the application's rows, then its checkpoint's key.
 //! - Draining wakes and publishing progress lock the run's row `FOR NO KEY UPDATE`, which does not conflict with
 //!   `FOR KEY SHARE`.
+//! - On Citus, a run's shard is locked before its row, so that it cannot be moved away from the row's lock.
 //! - A queue's row is locked before its runs' rows. A claim waits for neither lock.
 //! - An application's transaction only inserts rows, or takes over a deduplication key. The only things that can wait
 //!   for it are another start of the same id, and another start or signal with the same deduplication key.
@@ -37,6 +38,7 @@ mod long_attempts;
 mod messages;
 mod migrate;
 mod migration_sql;
+mod nodes;
 mod notify;
 mod pool;
 mod privileges;
@@ -60,7 +62,8 @@ mod workers;
 mod write_queue;
 mod writer;
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -82,7 +85,7 @@ pub(crate) use privileges::Privileges;
 pub(crate) use progress::{Publication, Published, Publisher, Unpublished};
 pub(crate) use requests::{Requested, was_first};
 pub(crate) use retry::{Backoff, GaveUp, Retries, Upkeep};
-pub(crate) use runs::{ClaimState, RunState};
+pub(crate) use runs::{ClaimState, Claimant, RunState};
 pub(crate) use schedules::{SCHEDULES_PAGE, StoredSchedule};
 pub(crate) use schema::Schema;
 pub(crate) use settings::Settings;
@@ -110,6 +113,9 @@ pub(crate) struct Store {
     #[cfg(feature = "admin")]
     admin: ConnectionGroup,
     writer: writer::Writer,
+    /// Whether the schema was distributed over Citus's nodes when it was last checked.
+    is_distributed: AtomicBool,
+    nodes: OnceLock<Arc<nodes::Nodes>>,
     /// How long a run's statement may keep failing, while the database answers, before the run stalls.
     pub stall_after: Duration,
     retries: retry::Shared,
@@ -130,7 +136,9 @@ impl Store {
             liveness: ConnectionGroup::dedicated(&Connections::new(&pool, 1, Duration::ZERO)),
             #[cfg(feature = "admin")]
             admin: ConnectionGroup::shared(&Connections::new(&pool, 2, longest_backoff), 2).watched(),
-            writer: writer::Writer::spawn(&connections, &schema),
+            writer: writer::Writer::spawn(&connections, &schema, None),
+            is_distributed: false.into(),
+            nodes: OnceLock::new(),
             stall_after,
             retries: retry::Shared::default(),
             fault_log: fault::FaultLog::default(),
@@ -154,6 +162,9 @@ impl Store {
     pub async fn close_idle(&self) {
         self.connections.close_idle().await;
         self.liveness.connections.close_idle().await;
+        if let Some(nodes) = self.nodes.get() {
+            nodes.close_idle().await;
+        }
         #[cfg(feature = "admin")]
         self.admin.connections.close_idle().await;
     }

@@ -45,7 +45,22 @@ pub(crate) struct ClaimState {
     next_full_search: Option<Instant>,
     /// The time from the last claim until the next run is due, if that claim saw one.
     pub next_due_in: Option<Duration>,
+    /// Whether a part of the last claim has failed, and may have claimed runs all the same.
+    pub is_in_doubt: bool,
 }
+
+/// The worker that makes a claim.
+pub(crate) struct Claimant<'w> {
+    pub worker: i64,
+    pub build: &'w str,
+    /// The names of its workflows.
+    pub names: &'w [&'w str],
+    /// `None` if it takes runs from every queue.
+    pub queues: Option<&'w [String]>,
+}
+
+/// A row of `read_states`.
+pub(super) type StateRow = (String, String, String, bool, Option<String>, Option<String>, Option<String>);
 
 /// A row of `claim_runs`.
 enum ClaimRow {
@@ -74,22 +89,26 @@ pub(crate) struct RunState {
 }
 
 impl Store {
-    /// Claims up to `most` due runs of these workflows, the most urgent first. With no `queues`, it claims from all.
+    /// Claims up to `most` due runs, the most urgent first.
     pub async fn claim(
         &self,
-        worker: i64,
-        names: &[&str],
-        queues: Option<&[String]>,
+        claimant: &Claimant<'_>,
         most: usize,
         claim_state: &mut ClaimState,
     ) -> sqlx::Result<Vec<Claim>> {
+        let (&Claimant { worker, names, queues, .. }, most) = (claimant, i32::try_from(most).unwrap_or(i32::MAX));
+        (claim_state.next_due_in, claim_state.is_in_doubt) = (None, false);
+        if let Some(nodes) = self.nodes.get()
+            && let Some(claims) = Box::pin(self.claim_on_nodes(nodes, claimant, most, claim_state)).await
+        {
+            return claims;
+        }
         let began = Instant::now();
         let is_full_search =
             claim_state.cached_heads.is_none() || claim_state.next_full_search.is_none_or(|at| at <= began);
         let query = self.query("SELECT * FROM durable.claim_runs($1, $2, $3, $4, $5, $6)").bind(worker).bind(names);
-        let query = query.bind(queues).bind(i32::try_from(most).unwrap_or(i32::MAX));
+        let query = query.bind(queues).bind(most);
         let mut claims = Vec::new();
-        claim_state.next_due_in = None;
         for row in self.general.rows(TIMEOUT, query.bind(claim_state.cached_heads.take()).bind(is_full_search)).await? {
             match row {
                 ClaimRow::Run(claim) => claims.push(claim),
@@ -208,8 +227,14 @@ impl Store {
 
     /// The state of each of these runs that exists, by id. Results are read only if asked for.
     pub async fn states(&self, ids: &[&str], with_results: bool) -> sqlx::Result<Vec<(String, RunState)>> {
-        let query = self.query("SELECT * FROM durable.read_states($1, $2)").bind(ids).bind(with_results);
-        let rows = self.general.rows(BULK_TIMEOUT, query).await?;
+        let (mut rows, unread) = match self.nodes.get() {
+            Some(nodes) => Box::pin(nodes.read_states(ids, with_results)).await,
+            None => (Vec::new(), ids.to_vec()),
+        };
+        if !unread.is_empty() {
+            let query = self.query("SELECT * FROM durable.read_states($1, $2)").bind(unread).bind(with_results);
+            rows.extend(self.general.rows::<StateRow>(BULK_TIMEOUT, query).await?);
+        }
         let state = |(id, name, status, finished, stall, output, error)| {
             (id, RunState { name, status, finished, stall, output, error })
         };

@@ -180,6 +180,7 @@ impl Store {
     /// Queues a run in a transaction of its own. It fails with a lock timeout rather than wait long for another
     /// transaction.
     pub async fn queue(&self, run: &NewRun) -> sqlx::Result<Queued> {
+        self.require_node_of(&run.id)?;
         let sql = "
             SELECT queued.* FROM durable.begin_call() AS first, durable.queue_run_with(
                 (CASE WHEN first IS NOT NULL THEN $1 END, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12, $13),

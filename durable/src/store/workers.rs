@@ -126,7 +126,7 @@ impl Store {
 
     /// The id, run id and token of each run that this worker holds.
     pub async fn held_by(&self, worker: i64) -> sqlx::Result<Vec<(String, uuid::Uuid, i64)>> {
-        let sql = "SELECT id, run_id, token FROM durable.runs WHERE worker = $1";
+        let sql = "SELECT * FROM durable.runs_held_by($1)";
         let query = self.query(sql).bind(worker);
         self.general.rows(TIMEOUT, query).await
     }

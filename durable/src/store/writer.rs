@@ -2,9 +2,11 @@
 //!
 //! Two writer tasks take their batches from one [`WriteQueue`]. When a batch fails, each caller sends its own write again alone, on
 //! another connection group. So a row that is bad or blocked neither fails the others nor holds them up.
+//!
+//! On Citus, each node that the engine connects to has a queue and two tasks of its own.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use sqlx::FromRow;
 use tokio::sync::{mpsc, oneshot};
@@ -12,6 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::batch::Kind;
 use super::connections::{BULK_TIMEOUT, ConnectionGroup, TIMEOUT};
 use super::fault::is_lock_timeout;
+use super::nodes::{Node, Route};
 use super::write_queue::{BATCH_ROWS, Request, WriteQueue};
 use super::{Connections, Fault, FaultKind, GaveUp, Schema, Store, Unrecorded, Write, WriteResult, batch};
 use crate::model::Fence;
@@ -29,8 +32,8 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    /// Spawns the writer tasks, which end when the store is dropped.
-    pub fn spawn(connections: &Arc<Connections>, schema: &Schema) -> Self {
+    /// Spawns the writer tasks, which end when this is dropped. The connections are to `node`, if one is given.
+    pub fn spawn(connections: &Arc<Connections>, schema: &Schema, node: Option<&Weak<Node>>) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
         let shared = Arc::new(WriteQueue::new(receiver));
         for _ in 0..WRITERS {
@@ -38,9 +41,14 @@ impl Writer {
                 shared.clone(),
                 ConnectionGroup::dedicated(connections).calling_begin_write(),
                 schema.clone(),
+                node.cloned(),
             ));
         }
         Self { sender, shared }
+    }
+
+    pub fn is_under_load(&self) -> bool {
+        self.shared.is_under_load()
     }
 
     /// Queues the write and waits for its batch. Returns `None` if the batch failed, in which case it may or may not
@@ -53,13 +61,17 @@ impl Writer {
 }
 
 /// The loop of one writer task.
-async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema) {
+async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema, node: Option<Weak<Node>>) {
     let mut under_load = false;
     while let Some(mut requests) = shared.next_batch(under_load).await {
         let results = loop {
             let writes: Vec<&Write> = requests.iter().map(|(write, _)| &**write).collect();
             let began = std::time::Instant::now();
-            let results = batch::send(&group, TIMEOUT, &schema, &writes).await;
+            let results = match node.as_ref().map(Weak::upgrade) {
+                None => batch::send(&group, TIMEOUT, &schema, &writes).await,
+                Some(Some(node)) => node.write(&group, &writes).await,
+                Some(None) => return,
+            };
             crate::telemetry::meters::batch_written(writes.len(), began);
             // A start has most likely met an open transaction that starts the same id. The other writes go on together.
             let starts = writes.iter().filter(|write| write.kind() == Kind::Start).count();
@@ -79,7 +91,7 @@ async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema) 
 impl Store {
     /// Whether a write is likely to share its batch, or to wait for one.
     pub fn is_under_load(&self) -> bool {
-        self.writer.shared.is_under_load()
+        self.writer.is_under_load() || self.nodes.get().is_some_and(|nodes| nodes.is_under_load())
     }
 
     /// Sends a write once, in a batch unless its payload is too large for one.
@@ -87,10 +99,19 @@ impl Store {
         if write.payload_size() > LARGEST_BATCHED_PAYLOAD {
             return self.write_alone(write).await;
         }
-        self.writer.batched(write).await.ok_or_else(|| io::Error::other("its batch failed").into())
+        let result = match self.nodes.get().map(|nodes| nodes.route(write.id())) {
+            Some(Route::Node(node)) if write.may_go_to_node() => match node.writer.batched(write).await {
+                Some(WriteResult::Related) => self.writer.batched(write).await,
+                result => result,
+            },
+            Some(Route::Alone) => None,
+            _ => self.writer.batched(write).await,
+        };
+        result.ok_or_else(|| io::Error::other("its batch failed").into())
     }
 
     pub async fn write_alone(&self, write: &Write) -> sqlx::Result<WriteResult> {
+        self.require_node_of(write.id())?;
         let (group, time_limit) = match write {
             _ if write.payload_size() > LARGEST_BATCHED_PAYLOAD => (&self.large, BULK_TIMEOUT),
             Write::Start { .. } => (&self.callers, TIMEOUT),

@@ -97,7 +97,7 @@ impl Kit {
                 return Err(Error::config("the database has runs or workers, and a test kit would move their clock"));
             }
             store.migrate().await?;
-            if store.retry_briefly(|| store.is_distributed()).await? {
+            if store.is_distributed() {
                 return Err(Error::config("the schema is distributed, and a test kit cannot move its nodes' clocks"));
             }
             Ok(store.install_test_clock().await?)

@@ -12,7 +12,7 @@ use super::wake::PassWaker;
 use super::wakeups::Expectation;
 use super::{Lease, Wakeup, Worker};
 use crate::model::{Claim, Release, Stall};
-use crate::store::{Backoff, ClaimState};
+use crate::store::{Backoff, ClaimState, Claimant};
 use crate::telemetry::{meters, trace};
 
 /// The most runs that one claim takes. This keeps its reply small enough for the socket's buffer.
@@ -64,7 +64,7 @@ impl Drop for Reservation {
 struct HeldRun {
     worker: Arc<Worker>,
     token: i64,
-    residency: Residency,
+    residency: Arc<Residency>,
 }
 
 impl Drop for HeldRun {
@@ -152,8 +152,16 @@ impl Worker {
     async fn claim_once(self: &Arc<Self>, most: usize, claim_state: &mut ClaimState) -> sqlx::Result<(usize, usize)> {
         let Some(reservation) = self.reserve(most).await else { return Ok((0, 1)) };
         let (wanted, _polling) = (reservation.slots.num_permits(), self.polling.write().await);
-        let claims =
-            self.store.claim(reservation.worker_id(), &self.registry.names, self.queues(), wanted, claim_state).await?;
+        let claimant = Claimant {
+            worker: reservation.worker_id(),
+            build: &self.settings.build,
+            names: &self.registry.names,
+            queues: self.queues(),
+        };
+        let claims = self.store.claim(&claimant, wanted, claim_state).await?;
+        if claim_state.is_in_doubt {
+            self.audit.notify_one();
+        }
         let claimed = claims.len();
         reservation.resolve(claims);
         Ok((claimed, wanted))
@@ -162,9 +170,10 @@ impl Worker {
     fn spawn_pass(self: &Arc<Self>, claim: Claim, lease: Arc<Lease>, slot: OwnedSemaphorePermit) -> Completion {
         let Claim { is_child, is_limited, scheduled_for, .. } = claim;
         let workflow = self.registry.get(&claim.name).map_or("", |it| it.name);
-        let waker = Arc::new(PassWaker::new(claim.id.clone(), workflow, claim.must_yield_slot));
+        let residency = Arc::new(Residency::new(slot));
+        let waker = Arc::new(PassWaker::new(claim.id.clone(), workflow, claim.must_yield_slot, &residency));
         self.held.lock().insert(claim.token, waker.clone());
-        let held_run = HeldRun { worker: self.clone(), token: claim.token, residency: Residency::new(slot) };
+        let held_run = HeldRun { worker: self.clone(), token: claim.token, residency };
         let span = trace::pass_span(&claim);
         let meter = meters::Pass::begin(workflow, claim.waited);
         let (completed, completion) = watch::channel(None);

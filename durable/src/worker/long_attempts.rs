@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::Worker;
-use crate::replay::Request;
+use crate::replay::{Request, Task};
 use crate::store::LongAttempt;
 
 /// How old an attempt must be before it is reported, and how often the worker reports.
@@ -28,6 +28,7 @@ pub(super) struct Executions(Mutex<HashMap<u64, Entry>>);
 struct Entry {
     key: Arc<str>,
     attempt: u32,
+    is_tx: bool,
     began: Instant,
     /// Set when it is first reported.
     number: Option<i64>,
@@ -45,9 +46,15 @@ pub(super) struct UnderWay<'e> {
 impl Executions {
     pub fn begin(&self, request: &Request, attempt: u32) -> UnderWay<'_> {
         let (key, interrupt) = (request.key.clone(), CancellationToken::new());
-        let entry = Entry { key, attempt, began: Instant::now(), number: None, interrupt: interrupt.clone() };
+        let is_tx = matches!(&request.task, Task::Step(spec, ..) if spec.isolation.is_some());
+        let entry = Entry { key, attempt, is_tx, began: Instant::now(), number: None, interrupt: interrupt.clone() };
         self.0.lock().insert(request.op, entry);
         UnderWay { executions: self, op: request.op, interrupt }
+    }
+
+    /// Whether a step other than a tx step is running.
+    pub fn has_plain_step(&self) -> bool {
+        self.0.lock().values().any(|entry| !entry.is_tx)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Turning the wakes that senders have inserted into due runs, and waking this worker's passes when their runs get one.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::Worker;
 use super::claim::MAX_WAIT_FOR_CLAIM;
 use super::long_attempts::Executions;
+use super::pass::Residency;
 use crate::store::{Backoff, HeldState, Upkeep};
 
 /// How many of this worker's runs one statement looks at for wakes.
@@ -24,6 +25,7 @@ pub(super) struct PassWaker {
     pub id: String,
     pub workflow: &'static str,
     pub executions: Executions,
+    residency: Weak<Residency>,
     /// The highest value that the run's wake counter has been seen to have. If it rises, there may be new messages.
     wakes: AtomicI64,
     lost: AtomicBool,
@@ -34,8 +36,21 @@ pub(super) struct PassWaker {
 }
 
 impl PassWaker {
-    pub fn new(id: String, workflow: &'static str, must_yield_slot: bool) -> Self {
-        Self { id, workflow, must_yield_slot: must_yield_slot.into(), ..Self::default() }
+    pub fn new(id: String, workflow: &'static str, must_yield_slot: bool, residency: &Arc<Residency>) -> Self {
+        Self {
+            id,
+            workflow,
+            must_yield_slot: must_yield_slot.into(),
+            residency: Arc::downgrade(residency),
+            ..Self::default()
+        }
+    }
+
+    /// Frees the slot of a run whose node is down, for the runs of other nodes. Its next step takes one again.
+    fn wait_without_slot(&self) {
+        if let Some(residency) = self.residency.upgrade().filter(|_| !self.executions.has_plain_step()) {
+            residency.give_up_slot();
+        }
     }
 
     pub fn register(&self, pass: &Waker) {
@@ -145,8 +160,11 @@ impl Worker {
     /// run had a new wake.
     async fn wake_passes(&self) -> sqlx::Result<bool> {
         // List the passes before the query. A run that the query does not find has then been lost, not just claimed.
-        let wakers: Vec<(i64, Arc<PassWaker>)> =
+        let mut wakers: Vec<(i64, Arc<PassWaker>)> =
             self.held.lock().iter().map(|(token, waker)| (*token, waker.clone())).collect();
+        wakers
+            .extract_if(.., |(_, waker)| self.store.is_on_down_node(&waker.id))
+            .for_each(|(_, waker)| waker.wait_without_slot());
         if wakers.is_empty() {
             return Ok(false);
         }

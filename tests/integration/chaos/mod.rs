@@ -5,6 +5,7 @@
 
 mod faults;
 pub mod load;
+mod moves;
 mod standby;
 
 use std::time::Duration;
@@ -40,6 +41,7 @@ async fn chaos(transfers: usize, bursts: usize, rounds: usize) {
     let mut fleet = Fleet::new(server, &bank, 4).await;
     let (mut load, mut operator, time) =
         (random.fork(), random.fork(), TIME_PER_FAULT * (rounds * FAULTS.len()) as u32);
+    let mut mover = random.fork();
     // One program that an operator meddles with for every ten transfers.
     let programs = transfers / 10;
     let families = stream::iter(0..programs).map(|n| {
@@ -60,7 +62,12 @@ async fn chaos(transfers: usize, bursts: usize, rounds: usize) {
                 }
             }
         };
-        tokio::join!(faults, bank.load(transfers, time, &mut load), bank.pay_dividends(bursts, time));
+        let moves = async {
+            if support::citus::is_citus().await {
+                println!("{:?}", moves::move_shards(&bank.world, || began.elapsed() > time, &mut mover).await);
+            }
+        };
+        tokio::join!(faults, moves, bank.load(transfers, time, &mut load), bank.pay_dividends(bursts, time));
         fleet.until_quiet().await;
     };
     let operated = async {

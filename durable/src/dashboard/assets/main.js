@@ -62,6 +62,9 @@ async function refresh(isAsked = true) {
     settings ??= /** @type {Settings} */ (await get("settings"));
     one("#mode").textContent = [settings.schema !== "durable" && settings.schema, !settings.allows_actions && "read-only"].filter(Boolean).join(" · ");
     page = await (PAGES.get(name) ?? overview)(params, settings);
+    if (settings.nodes_down) settings = /** @type {Settings} */ (await get("settings"));
+    const down = settings.nodes_down?.join(", ") ?? "";
+    Object.assign(one("#partial"), { hidden: !down, textContent: down && `Lists and counts are partial: they lack the runs on ${down}, which the coordinator cannot reach.` });
   } catch (error) {
     if (error instanceof Refused && [400, 404].includes(error.status)) {
       page = { title: "Nothing to show", content: h("section.card", {}, h("p.empty", {}, error.message), h("nav.pages", {}, h("a.button", { href: href("runs") }, "All runs"))) };

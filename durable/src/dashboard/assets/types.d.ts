@@ -166,6 +166,8 @@ interface Settings {
   allows_actions: boolean;
   schema: string;
   size_limit: number;
+  /** Null unless the schema is distributed. */
+  nodes_down: string[] | null;
 }
 
 /** The answer to a change. Each kind of change has some of these. */

@@ -54,12 +54,12 @@ impl Store {
         self.read(|| self.query(sql)).await
     }
 
-    /// How many runs each worker is working on.
+    /// How many runs each worker is working on. A worker may have several counts, which add up.
     pub async fn worker_loads(&self) -> sqlx::Result<Vec<(String, u64)>> {
         let sql = "
             SELECT pg_catalog.json_build_array(pg_catalog.to_hex(worker), pg_catalog.count(*))::text FROM durable.runs
             WHERE worker IS NOT NULL AND status = 'running' GROUP BY worker";
-        self.read(|| self.query(sql)).await
+        self.read_each_shard(|| self.query(sql)).await
     }
 
     /// Those of these counts whose workflow and queue no live worker serves.
@@ -88,28 +88,15 @@ impl Store {
 
     /// A count for each workflow and queue that has waiting runs. It may be left at zero, since they need not be counted.
     pub async fn waiting_kinds(&self) -> sqlx::Result<Vec<Count>> {
-        let sql = match self.is_on_citus().await? {
-            false => as_json!(
-                "SELECT name AS workflow, queue, status, 0 AS runs FROM durable.kinds() WHERE status = 'waiting'"
-            ),
-            true => as_json!(
-                "SELECT DISTINCT name AS workflow, queue, status, 0 AS runs FROM durable.runs WHERE status = 'waiting'"
-            ),
-        };
+        let sql =
+            as_json!("SELECT name AS workflow, queue, status, 0 AS runs FROM durable.kinds() WHERE status = 'waiting'");
         self.read(|| self.query(sql)).await
     }
 
     /// For how many seconds the first in line of each of these workflows' runs has been due, if one is.
     pub async fn oldest_due(&self, workflows: &[&str]) -> sqlx::Result<Vec<(String, f64)>> {
-        let (sql, now) = match self.is_on_citus().await? {
-            false => ("SELECT pg_catalog.json_build_array(workflow, seconds)::text FROM durable.oldest_due($1)", None),
-            true => (
-                "SELECT pg_catalog.json_build_array(name, pg_catalog.date_part('epoch', $2::timestamptz - pg_catalog.min(due_at)))::text
-                 FROM durable.runs WHERE due_at <= $2::timestamptz AND offered_as IS NULL AND name = ANY ($1) GROUP BY name",
-                Some(self.read_time().await?),
-            ),
-        };
-        self.read(|| self.query(sql).bind(workflows).bind(time(now))).await
+        let sql = "SELECT pg_catalog.json_build_array(workflow, seconds)::text FROM durable.oldest_due($1)";
+        self.read(|| self.query(sql).bind(workflows)).await
     }
 
     pub async fn list_queues(&self) -> sqlx::Result<Vec<QueueInfo>> {

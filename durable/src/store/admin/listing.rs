@@ -1,5 +1,6 @@
 //! Listing and counting runs.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Statement, Store};
@@ -9,8 +10,7 @@ use crate::model::admin::{Count, Cursor, Filter, Run};
 /// A query for the runs that match a filter.
 ///
 /// Held runs and the others are in different indexes, so it is fastest to read them `apart`, as the two halves of a
-/// `UNION ALL`. On Citus they must be read `together`: each half would get its own snapshot, and a run that is claimed
-/// or released between the two would be missed or appear twice.
+/// `UNION ALL`, unless another index serves the query. They are then read `together`.
 macro_rules! matching_runs {
     (together, $columns:expr, $rest:expr) => {
         matching_runs!(@ $columns, "(worker IS NULL OR worker IS NOT NULL)", $rest)
@@ -75,6 +75,15 @@ fn time_or(micros: Option<i64>, otherwise: &str) -> String {
     time(micros).unwrap_or_else(|| otherwise.to_owned())
 }
 
+/// Makes one page of the runs from several reads. A run that has changed between two of them may be in both.
+fn first(mut runs: Vec<Run>, most: i32, order: impl FnMut(&Run, &Run) -> Ordering) -> Vec<Run> {
+    runs.sort_by(order);
+    let mut seen = HashSet::new();
+    runs.retain(|run| seen.insert(run.id.clone()));
+    runs.truncate(most as usize);
+    runs
+}
+
 impl Store {
     /// Binds the filter for `matching_runs!`, and these tags for `has_tags!`.
     fn filtered(&self, sql: &'static str, filter: &Filter, tags: &[&(String, String)]) -> Statement {
@@ -95,7 +104,10 @@ impl Store {
         let mut counted = Vec::new();
         for tag @ (key, value) in &filter.tags {
             let count = || self.query(sql).bind(key).bind(value).bind(MANY_RUNS);
-            counted.push((if filter.tags.len() > 1 { self.read::<u64>(count).await?.pop() } else { None }, tag));
+            counted.push((
+                if filter.tags.len() > 1 { self.read_each_shard::<u64>(count).await?.iter().sum() } else { 0 },
+                tag,
+            ));
         }
         counted.sort();
         Ok(counted.into_iter().map(|(_, tag)| tag).collect())
@@ -107,7 +119,10 @@ impl Store {
         match filter {
             Filter { stopped: Some(_), .. } => self.runs_by_stop(filter, most, after).await,
             Filter { id_prefix: Some(_), .. } => self.runs_by_id(filter, most, after).await,
-            Filter { is_paused: true, .. } => self.latest(latest_by!("created_at"), filter, most, after).await,
+            Filter { is_paused: true, .. } => {
+                let runs = self.latest(latest_by!("created_at"), filter, most, after).await?;
+                Ok(first(runs, most, |a, b| (b.created_at, &b.id).cmp(&(a.created_at, &a.id))))
+            }
             _ => self.newest_runs(filter, most, after).await,
         }
     }
@@ -124,12 +139,7 @@ impl Store {
             };
             runs.extend(self.latest(sql, &Filter { statuses: vec![status], ..filter.clone() }, most, after).await?);
         }
-        runs.sort_by(|a, b| (b.stopped_at, &b.id).cmp(&(a.stopped_at, &a.id)));
-        // A run that stopped again between two of the reads is there twice.
-        let mut seen = HashSet::new();
-        runs.retain(|run| seen.insert(run.id.clone()));
-        runs.truncate(most as usize);
-        Ok(runs)
+        Ok(first(runs, most, |a, b| (b.stopped_at, &b.id).cmp(&(a.stopped_at, &a.id))))
     }
 
     async fn latest(
@@ -141,7 +151,7 @@ impl Store {
     ) -> sqlx::Result<Vec<Run>> {
         let (tags, before) = (self.rarest_first(filter).await?, time_or(after.map(|it| it.at), "infinity"));
         let query = || self.filtered(sql[usize::from(!tags.is_empty())], filter, &tags);
-        self.read(|| query().bind(after.map_or("", |it| &it.id)).bind(most).bind(&before)).await
+        self.read_each_shard(|| query().bind(after.map_or("", |it| &it.id)).bind(most).bind(&before)).await
     }
 
     async fn runs_by_id(&self, filter: &Filter, most: i32, after: Option<&Cursor>) -> sqlx::Result<Vec<Run>> {
@@ -154,12 +164,12 @@ impl Store {
             };
         }
         let tags = self.rarest_first(filter).await?;
-        let sql = match (tags.is_empty(), self.is_on_citus().await?) {
-            (false, _) => page!(together, has_tags!(), ""),
-            (true, true) => page!(together, "", ""),
-            (true, false) => page!(apart, "", " ORDER BY id LIMIT $14"),
+        let sql = match tags.is_empty() {
+            false => page!(together, has_tags!(), ""),
+            true => page!(apart, "", " ORDER BY id LIMIT $14"),
         };
-        self.read(|| self.filtered(sql, filter, &tags).bind(after.map_or("", |it| &it.id)).bind(most)).await
+        let query = || self.filtered(sql, filter, &tags).bind(after.map_or("", |it| &it.id)).bind(most);
+        Ok(first(self.read_each_shard(query).await?, most, |a, b| a.id.cmp(&b.id)))
     }
 
     async fn newest_runs(&self, filter: &Filter, most: i32, after: Option<&Cursor>) -> sqlx::Result<Vec<Run>> {
@@ -209,29 +219,34 @@ impl Store {
     /// It ignores the filter's `problem`.
     pub async fn count_runs(&self, filter: &Filter) -> sqlx::Result<Vec<Count>> {
         macro_rules! counts {
-            ($how:ident, $tags:expr) => {
-                as_json!(
-                    "SELECT name AS workflow, queue, status, pg_catalog.sum(runs) AS runs FROM (",
-                    matching_runs!(
-                        $how,
-                        "name, queue, status, pg_catalog.count(*) AS runs",
-                        concat!($tags, "GROUP BY status, name, queue")
-                    ),
-                    ") AS counted GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"
-                )
+            ($tags:expr) => {
+                as_json!(matching_runs!(
+                    apart,
+                    "name AS workflow, queue, status, pg_catalog.count(*) AS runs",
+                    concat!($tags, "GROUP BY status, name, queue")
+                ))
             };
         }
+        let by_kind = as_json!(
+            "SELECT * FROM durable.count_runs($1, $2, $3, coalesce($4, '-infinity')::timestamptz, coalesce($5, 'infinity')::timestamptz)"
+        );
         let tags = self.rarest_first(filter).await?;
-        let sql = match (tags.is_empty(), self.is_on_citus().await?) {
-            (false, false) => counts!(apart, has_tags!()),
-            (false, true) => counts!(together, has_tags!()),
-            (true, false) if filter.id_prefix.is_some() || filter.is_paused || filter.stopped.is_some() => counts!(apart, ""),
-            (true, false) => as_json!(
-                "SELECT * FROM durable.count_runs($1, $2, $3, coalesce($4, '-infinity')::timestamptz, coalesce($5, 'infinity')::timestamptz)
-                 ORDER BY workflow COLLATE \"C\", queue COLLATE \"C\", status"
-            ),
-            (true, true) => counts!(together, ""),
+        let query = |sql| self.filtered(sql, filter, &tags);
+        let mut counts: Vec<Count> = if !tags.is_empty() {
+            self.read_each_shard(|| query(counts!(has_tags!()))).await?
+        } else if filter.id_prefix.is_some() || filter.is_paused || filter.stopped.is_some() {
+            self.read_each_shard(|| query(counts!(""))).await?
+        } else {
+            self.read(|| query(by_kind)).await?
         };
-        self.read(|| self.filtered(sql, filter, &tags)).await
+        counts.sort_by(|a, b| {
+            (&a.workflow, &a.queue, a.status.as_str()).cmp(&(&b.workflow, &b.queue, b.status.as_str()))
+        });
+        counts.dedup_by(|next, kept| {
+            let is_same = (&next.workflow, &next.queue, &next.status) == (&kept.workflow, &kept.queue, &kept.status);
+            kept.runs += if is_same { next.runs } else { 0 };
+            is_same
+        });
+        Ok(counts)
     }
 }

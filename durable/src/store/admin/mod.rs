@@ -31,6 +31,7 @@ pub(crate) use actions::Acted;
 pub(crate) use causes::{Cause, Clues};
 pub(crate) use fleet::DatabaseInfo;
 use serde::de::DeserializeOwned;
+use sqlx::{Arguments, AssertSqlSafe, Execute};
 pub(crate) use story::{Awaited, Blockers, FaultRow, RunRow, StepRow};
 
 use super::connections::BULK_TIMEOUT;
@@ -54,7 +55,23 @@ impl Store {
         self.read_one(|| self.query("SELECT durable.micros(durable.now())::text")).await
     }
 
-    async fn is_on_citus(&self) -> sqlx::Result<bool> {
-        self.read_one(|| self.query("SELECT durable.is_distributed()::text")).await
+    /// Does [`read`](Self::read) for a query over many runs. On Citus it runs on each shard that is not down, so the caller must merge
+    /// the rows. It may name only the tables of runs, and views of those with an alias.
+    async fn read_each_shard<T: DeserializeOwned>(&self, query: impl Fn() -> Statement) -> sqlx::Result<Vec<T>> {
+        if !self.is_distributed() {
+            return self.read(query).await;
+        }
+        let on_shards = || {
+            let mut query = query();
+            let arguments = query.take_arguments().ok().flatten().unwrap_or_default();
+            let literals: Vec<String> = (1..=arguments.len()).map(|n| format!("durable.literal(${n})")).collect();
+            let sql = format!(
+                "SELECT * FROM durable.query_shards(${}, ARRAY[{}]::text[])",
+                literals.len() + 1,
+                literals.join(", ")
+            );
+            sqlx::query_with(AssertSqlSafe(self.schema.qualify(&sql)), arguments).bind(query.sql().as_str().to_owned())
+        };
+        self.read(on_shards).await
     }
 }

@@ -10,7 +10,7 @@ mod session;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -25,6 +25,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Backoff;
 use super::connections::within;
 use super::fault::{is_transient, sqlstate};
+use super::nodes::Outage;
 
 /// A connection goes back to the pool when it has been idle for between this long and twice this long.
 const LONGEST_PAUSE: Duration = Duration::from_millis(300);
@@ -34,6 +35,10 @@ const LONGEST_REUSE: Duration = Duration::from_secs(5);
 /// One pool of the engine's own. [`ConnectionGroup`](super::ConnectionGroup)s keep more than its size from being wanted.
 pub(crate) struct Connections {
     pub application: PgPool,
+    /// The host and the port of the Citus node that these go to, if they do not go where the application's do.
+    node: Option<(String, u16)>,
+    /// Set if these go to Citus's coordinator.
+    pub(super) outage: OnceLock<Arc<Outage>>,
     size: u32,
     /// Runs the timers, even for a connection that a caller on another runtime has taken.
     runtime: Handle,
@@ -75,6 +80,15 @@ impl ConnectBackoff {
 impl Connections {
     /// After a failure to connect, the next try is delayed by a backoff of at most `longest_backoff`.
     pub(super) fn new(application: &PgPool, size: u32, longest_backoff: Duration) -> Arc<Self> {
+        Self::to(application, None, size, longest_backoff)
+    }
+
+    /// Connections that log in to a node as the application's do to the coordinator.
+    pub(super) fn to_node(application: &PgPool, size: u32, host: &str, port: u16) -> Arc<Self> {
+        Self::to(application, Some((host.to_owned(), port)), size, Duration::ZERO)
+    }
+
+    fn to(application: &PgPool, node: Option<(String, u16)>, size: u32, longest_backoff: Duration) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let (this, closed) = (this.clone(), application.close_event());
             let close = async move {
@@ -85,6 +99,8 @@ impl Connections {
             };
             Self {
                 application: application.clone(),
+                node,
+                outage: OnceLock::new(),
                 size,
                 runtime: Handle::current(),
                 pool: Mutex::new(pool_like(application, size)),
@@ -99,6 +115,20 @@ impl Connections {
         })
     }
 
+    /// Has each statement leave out the nodes that are down, and report its failure.
+    pub(super) fn heed(&self, outage: &Arc<Outage>) {
+        self.outage.get_or_init(|| outage.clone());
+    }
+
+    /// The options are read each time, because applications rotate credentials by setting them on the pool.
+    fn options(&self) -> PgConnectOptions {
+        let options = (*self.application.connect_options()).clone();
+        match &self.node {
+            Some((host, port)) => options.host(host).port(*port),
+            None => options,
+        }
+    }
+
     /// How often one of these connections has broken.
     pub fn breaks(&self) -> u64 {
         self.breaks.load(Relaxed)
@@ -111,7 +141,7 @@ impl Connections {
 
     /// Opens a connection that belongs to no pool.
     pub async fn open(&self) -> sqlx::Result<PgConnection> {
-        self.open_with((*self.application.connect_options()).clone()).await
+        self.open_with(self.options()).await
     }
 
     pub(super) async fn open_with(&self, options: PgConnectOptions) -> sqlx::Result<PgConnection> {
@@ -135,8 +165,7 @@ impl Connections {
             self.connect_backoff.lock().check()?;
         }
         let taken = within(time_limit, async {
-            // The options are read each time, because applications rotate credentials by setting them on the pool.
-            let acquired = acquire(&pool, (*self.application.connect_options()).clone()).await;
+            let acquired = acquire(&pool, self.options()).await;
             self.connect_backoff.lock().record(acquired.as_ref().err());
             let connection = acquired?;
             let releaser = self.runtime.spawn(Self::release_when_idle(Arc::downgrade(self)));

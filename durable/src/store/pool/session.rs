@@ -78,11 +78,12 @@ impl Session {
     }
 
     /// Runs `query`, and then the others in the same transaction. Returns the rows of all. `calls_begin_write` says that `query`
-    /// makes its own commit synchronous.
+    /// makes its own commit synchronous. The transaction begins with the statements in `settings`.
     pub async fn fetch_all(
         &mut self,
         time_limit: Duration,
         calls_begin_write: bool,
+        settings: Option<&str>,
         query: Statement,
         others: Vec<Statement>,
     ) -> sqlx::Result<Vec<PgRow>> {
@@ -92,15 +93,16 @@ impl Session {
         let has_name = self.has_cache && Execute::persistent(&query);
         let connection = &mut **self.connection.as_mut().ok_or(sqlx::Error::PoolClosed)?;
         let needs_flush = self.has_async_commit && !calls_begin_write;
-        if has_name && !self.has_strict_isolation && !needs_flush && others.is_empty() {
+        if has_name && !self.has_strict_isolation && !needs_flush && settings.is_none() && others.is_empty() {
             return query.fetch_all(connection).await;
         }
         // The timeout frees the transaction's locks if this worker freezes before its COMMIT. It also runs while the
         // statement is being uploaded, so a bulk statement gets longer.
         let idle = if time_limit > TIMEOUT { "120s" } else { "2s" };
         let flush = if needs_flush { "; SET LOCAL synchronous_commit = on" } else { "" };
+        let settings = settings.map(|settings| format!("; {settings}")).unwrap_or_default();
         let begin = format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '{idle}'{flush}"
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '{idle}'{flush}{settings}"
         );
         let mut tx = connection.begin_with(AssertSqlSafe(begin)).await?;
         let mut rows = Vec::new();

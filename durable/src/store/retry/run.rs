@@ -107,6 +107,11 @@ impl<'a> Retries<'a> {
         let was_away = self.note(&fault).await?;
         self.outages += u32::from(was_away);
         self.failures += u32::from(!was_away && !fault.is_contention());
+        // The run may need a parent, a child or a row of the application's that is on a node which is away.
+        let is_node_away = fault.kind == FaultKind::NodeAway && self.store.is_distributed();
+        if is_node_away || !self.store.nodes_down_since(self.since).is_empty() {
+            (self.since, self.failures) = (Instant::now(), 0);
+        }
         let has_lasted = self.since.elapsed() >= self.store.stall_after;
         let gives_up = match fault.kind {
             _ if was_away => self.outages >= MOST_OUTAGES,
@@ -114,7 +119,7 @@ impl<'a> Retries<'a> {
             FaultKind::Conflict => has_lasted && self.weighted_conflicts >= FEWEST_CONFLICTS * CROWDED,
             FaultKind::NotPolled | FaultKind::BadConnection => has_lasted && self.conflicts >= FEWEST_CONFLICTS,
             FaultKind::Refusal => self.failures >= REFUSALS,
-            FaultKind::Other => has_lasted && self.failures >= FEWEST_FAILURES,
+            FaultKind::NodeAway | FaultKind::Other => has_lasted && self.failures >= FEWEST_FAILURES,
         };
         if gives_up {
             return Err(self.give_up(fault, was_away));

@@ -25,7 +25,7 @@ enum Occupancy {
         _permit: OwnedSemaphorePermit,
     },
     /// The pass holds no permit, and stays in memory whether or not there is room. It is waiting to begin a monitored
-    /// pass.
+    /// pass, or for a Citus node that is down.
     Pinned,
 }
 

@@ -1,4 +1,4 @@
--- Keeping a transaction whole.
+-- What the functions of ../../routines/citus_hooks.sql do on Citus, and the few others that deal with the server and not with runs.
 --
 -- Citus commits on one node in one phase, and takes no account of the coordinator's ordinary tables, whose commit then
 -- comes second and can fail alone. It also overlooks a write to a second node that the transaction has read from before.
@@ -6,11 +6,32 @@
 
 CREATE OR REPLACE FUNCTION durable.is_distributed() RETURNS boolean LANGUAGE sql STABLE RETURN true;
 
+-- The statement deletes nothing. For a write, Citus takes the lock that a move waits for, and counts the shard's node as one that must commit.
+CREATE OR REPLACE FUNCTION durable.lock_shard(of_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT durable.has_all_shards() THEN
+        PERFORM durable.require_up(ARRAY[durable.shard_of(of_id)]);
+    END IF;
+    DELETE FROM durable.wakes WHERE workflow_id = of_id AND id = -1;
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION durable.has_all_shards() RETURNS boolean LANGUAGE sql STABLE RETURN cardinality(durable.down_shards()) = 0;
+
+-- The nodes share no sequence, so a token has 62 random bits. The bit above them sets it apart from those of the sequence.
+CREATE OR REPLACE FUNCTION durable.new_token() RETURNS bigint LANGUAGE sql
+RETURN (uuid_hash_extended(gen_random_uuid(), 0) & ((1::bigint << 62) - 1)) | (1::bigint << 62);
+
+-- The nodes' indexes cannot be measured from here, so no heads are remembered.
+CREATE OR REPLACE FUNCTION durable.scan_cost() RETURNS bigint LANGUAGE sql RETURN 0;
+
 CREATE OR REPLACE FUNCTION durable.commit_as_one() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    DELETE FROM durable.distribution;
-    -- The nodes' commits are flushed in any case, and must not outlive the coordinator's.
-    PERFORM durable.mark_and_flush(NULL);
+    IF current_setting('durable_citus.two_phases', true) IS DISTINCT FROM 'on' THEN
+        DELETE FROM durable.distribution;
+        -- The nodes' commits are flushed in any case, and must not outlive the coordinator's.
+        PERFORM durable.mark_and_flush(NULL), set_config('durable_citus.two_phases', 'on', true);
+    END IF;
     RETURN true;
 END $$;
 
@@ -24,10 +45,10 @@ DO $$
 DECLARE
     name text;
 BEGIN
-    FOREACH name IN ARRAY '{dedupe_keys, debounces, timetables, rate_uses, rate_turns, callbacks}'::text[] LOOP
+    FOREACH name IN ARRAY '{dedupe_keys, debounces, timetables, rate_uses, rate_turns, callbacks, key_changes, stall_notices, unrecorded}'::text[] LOOP
         EXECUTE format(
-            'CREATE OR REPLACE TRIGGER commit_as_one AFTER INSERT OR UPDATE OR DELETE ON durable.%I '
-            'FOR EACH ROW EXECUTE FUNCTION durable.on_local_write()', name);
+            'CREATE OR REPLACE TRIGGER commit_as_one AFTER INSERT %s ON durable.%I FOR EACH ROW EXECUTE FUNCTION durable.on_local_write()',
+            CASE WHEN name NOT IN ('key_changes', 'stall_notices') THEN 'OR UPDATE OR DELETE' END, name);
     END LOOP;
 END $$;
 
@@ -53,34 +74,31 @@ BEGIN
     END;
 END $$;
 
-CREATE OR REPLACE FUNCTION durable.await_children(parent_id text) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    child text;
+CREATE OR REPLACE FUNCTION durable.await_node(of_id text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    FOR child IN
-        SELECT output #>> '{}' FROM durable.checkpoints WHERE workflow_id = parent_id AND key ~ '(^|/)@child:[^/]*$' AND output IS NOT NULL
-        EXCEPT
-        SELECT substr(name, length('@child:') + 1) FROM durable.messages
-        WHERE workflow_id = parent_id AND starts_with(name, '@child:') AND (takers > 0 OR error IS NULL)
-    LOOP
-        PERFORM durable.await_run(child);
-        PERFORM FROM durable.runs WHERE id = child AND status = 'failed' FOR NO KEY UPDATE;
-    END LOOP;
+    PERFORM durable.await_commits() FROM (SELECT count(*) FROM durable.wakes WHERE workflow_id = of_id AND id = -1) AS anchor;
     RETURN true;
 END $$;
 
--- The coordinator's backend can be gone while the node's commit is still to come. Inserting the key again waits for that.
-CREATE OR REPLACE FUNCTION durable.read_checkpoint(of_id text, of_run_id uuid, of_key text) RETURNS SETOF durable.checkpoints
-LANGUAGE plpgsql AS $$
+-- Inserting the key again waits for the node's commit.
+CREATE OR REPLACE FUNCTION durable.await_checkpoint(of_id text, of_run_id uuid, of_key text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    BEGIN
-        PERFORM durable.begin_write(NULL);
-        INSERT INTO durable.checkpoints (workflow_id, run_id, key, recorded_at) VALUES (of_id, of_run_id, of_key, durable.now())
-        ON CONFLICT DO NOTHING;
-        RAISE EXCEPTION 'only a look' USING ERRCODE = 'DR004';
-    EXCEPTION WHEN SQLSTATE 'DR004' THEN
-    END;
-    RETURN QUERY SELECT * FROM durable.checkpoints WHERE workflow_id = of_id AND run_id = of_run_id AND key = of_key;
+    PERFORM durable.begin_write(NULL);
+    INSERT INTO durable.checkpoints (workflow_id, run_id, key, recorded_at) VALUES (of_id, of_run_id, of_key, durable.now())
+    ON CONFLICT DO NOTHING;
+    RAISE EXCEPTION 'only a look' USING ERRCODE = 'DR004';
+EXCEPTION WHEN SQLSTATE 'DR004' THEN
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION durable.require_coordinator() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_catalog.pg_dist_local_group WHERE groupid = 0) THEN
+        RAISE EXCEPTION 'on Citus, a workflow can be started, signalled or stopped only on the coordinator'
+            USING ERRCODE = 'feature_not_supported', HINT = 'Call this neither on a node, nor from a trigger of a distributed '
+                'table, nor in a query that reads one. Read the ids first, and pass them in an array.';
+    END IF;
+    RETURN true;
 END $$;
 
 -- For the rest of the transaction. Citus passes it on to the nodes only from a function that a function's query calls.
@@ -113,8 +131,6 @@ BEGIN
     IF durable.hold(held, held_token) IS NULL THEN
         RAISE EXCEPTION 'this worker no longer holds the run' USING ERRCODE = 'DR001';
     END IF;
-    -- It deletes nothing, and makes the run's shard one of those that are written to.
-    DELETE FROM durable.wakes WHERE workflow_id = held AND id = -1;
 END $$;
 
 -- Citus takes an advisory lock of class 8 on each group of co-located shards that a transaction writes to, and of class 4

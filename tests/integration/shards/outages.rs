@@ -1,0 +1,98 @@
+//! A node that is down.
+
+use std::time::Duration;
+
+use durable::admin::{Action, Filter, Operator, Verdict};
+use durable::{Builder, Queue, Status};
+use support::shards::{Sharded, ids_on};
+use support::{World, cancellation, eventually, soon, until_status};
+
+use crate::admin::{WORD, errand};
+use crate::assert_has;
+
+/// `set_down` takes the node 2 down, or brings it back. The same test runs on Citus.
+pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder, set_down: impl AsyncFn(bool)) {
+    let [waiting, timed, direct, queued, keyed, limited, parent, abandoned] = ids_on(world, 1, "up").await;
+    let [away, under_way, refused, away_keyed] = ids_on(world, 2, "down").await;
+    let worker = builder().register::<errand>().concurrency(1).stall_after(Duration::from_millis(100));
+    let worker = worker.lease(Duration::from_secs(2)).declare(Queue::new("one").concurrency(1)).launch().await.unwrap();
+    let client = builder().launch().await.unwrap();
+    let start = |id: &str, plan: &str| errand::start(&client, id, plan.to_owned());
+    let result = async |id: &str| soon(errand::handle(&client, id).result()).await.unwrap();
+    for (id, plan) in [(&waiting, "receive"), (&away, "receive"), (&parent, "child:receive")] {
+        until_status(&start(id, plan).await.unwrap(), Status::Waiting).await;
+    }
+    world.until_any("durable.workflows WHERE parent_id IS NOT NULL AND status = 'waiting'").await;
+    // This run has the worker's only slot when its node goes down.
+    world.close("gate").await;
+    start(&under_way, "gate b").await.unwrap();
+    world.until_effect(&under_way, "gate").await;
+    start(&away_keyed, "a").limit_key("k").await.unwrap();
+    let (away, under_way) = (errand::handle(&client, &away), errand::handle(&client, &under_way));
+
+    set_down(true).await;
+    eventually(async || worker.admin().nodes_down().len() == 1).await;
+    world.open("gate").await;
+    let meanwhile = async {
+        assert_has!(soon(start(&refused, "a")).await.unwrap_err(), "is down");
+        assert_has!(soon(away.signal(WORD, "word".to_owned())).await.unwrap_err(), "is down");
+        start(&limited, "a").queue("one").await.unwrap();
+        start(&timed, "briefly").delay(Duration::from_millis(50)).await.unwrap();
+        errand::start(&worker, &direct, "a tx".to_owned()).await.unwrap();
+        start(&queued, "again:a").await.unwrap();
+        start(&keyed, "a").limit_key("k").await.unwrap();
+        errand::handle(&client, &waiting).signal(WORD, "word".to_owned()).await.unwrap();
+        // A worker that has no lease holds this one.
+        start(&abandoned, "a").delay(Duration::from_secs(3600)).await.unwrap();
+        let hold = "status = 'running', stage = 'begun', due_at = NULL, started_at = created_at, worker = 1, token = 1";
+        world.sql(&format!("UPDATE durable.runs SET {hold} WHERE id = '{abandoned}'")).await;
+        for (id, output) in [
+            (&timed, "nothing"),
+            (&direct, "a tx"),
+            (&queued, "a"),
+            (&keyed, "a"),
+            (&waiting, "word"),
+            (&abandoned, "a"),
+        ] {
+            assert_eq!(result(id).await, output, "{id}");
+        }
+        errand::handle(&client, &parent).cancel().await.unwrap();
+        eventually(async || worker.health().await.is_good()).await;
+
+        // The slots of a queue with a limit cannot be counted.
+        assert_eq!(errand::handle(&client, &limited).status().await.unwrap(), Status::Queued);
+        let admin = builder().launch().await.unwrap().admin();
+        for filter in [Filter::new(), Filter::new().id_prefix("up")] {
+            let page = admin.list(&filter, 100, None).await.unwrap();
+            let named = page.runs.iter().filter(|run| run.parent_id.is_none());
+            assert_eq!((named.count(), page.nodes_down.len()), (8, 1));
+            assert_has!(admin.count(&filter).await.unwrap_err(), "is down");
+        }
+        assert_eq!(admin.clone().allow_partial().count(&Filter::new().id_prefix("up")).await.unwrap(), 8);
+        assert_has!(
+            admin.act_on(&Filter::new(), &Action::cancel(), &Operator::new("test")).await.unwrap_err(),
+            "is down"
+        );
+        let checks = admin.checkup().await.unwrap();
+        assert!(checks.iter().any(|check| (check.name, check.verdict) == ("nodes", Verdict::Problem)), "{checks:?}");
+        set_down(false).await;
+    };
+    // A caller who waits for a run of that node holds up no other.
+    let (output, ()) = tokio::join!(under_way.result(), meanwhile);
+    assert_eq!((output.unwrap(), world.times(under_way.id(), "gate").await), ("gate b".to_owned(), 1));
+
+    away.signal(WORD, "word".to_owned()).await.unwrap();
+    assert_eq!([result(away.id()).await, result(&limited).await, result(&away_keyed).await], ["word", "a", "a"]);
+    cancellation(&errand::handle(&client, &parent)).await;
+    eventually(async || world.count("durable.workflows WHERE finished_at IS NULL").await == 0).await;
+    assert_eq!(client.admin().list(&Filter::new(), 100, None).await.unwrap().nodes_down, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_node_that_is_down_stops_only_its_own_runs() {
+    for connects in [true, false] {
+        let cluster = Sharded::new().await;
+        let builder = || cluster.engine().connect_to_nodes(connects);
+        only_its_own_runs_wait(&cluster.world, builder, async |is_down| cluster.set_down(2, is_down).await).await;
+    }
+}
