@@ -97,6 +97,13 @@ impl Store {
         self.nodes.get().filter(|nodes| nodes.outage.settings().is_some()).is_some_and(is_down)
     }
 
+    /// Returns when this run's shard takes writes or, if `does` is false, when it does not: its node is down, or it is being moved.
+    pub(super) async fn until_shard_takes_writes(&self, id: &str, does: bool) {
+        while self.nodes.get().is_some_and(|nodes| matches!(nodes.route(id), Route::Alone)) == does {
+            sleep(ROUND_INTERVAL / 10).await;
+        }
+    }
+
     /// Spares a caller, and the connection that it would use, the wait for a node that is known to be down.
     pub(super) fn require_node_of(&self, id: &str) -> sqlx::Result<()> {
         match self.is_on_down_node(id) {

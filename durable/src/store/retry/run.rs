@@ -132,16 +132,26 @@ impl<'a> Retries<'a> {
         let (store, Fence { id, token, .. }, began) = (self.store, self.fence, Instant::now());
         let (error, mut writes) = (storable(&fault.text), 0);
         self.is_noted = true;
-        let write = || {
+        let mut write = || {
             writes += 1;
             let query = store.query("SELECT durable.note_fault($1, $2, $3, $4, $5)").bind(id).bind(token);
             store.general.row::<(bool,)>(TIMEOUT, query.bind(&self.doing).bind(self.tries.cast_signed()).bind(&error))
         };
-        let (is_held,) = store.retry_forever("reach the database", write).await;
-        if writes > 1 {
+        // While only the run's own shard is away, the worker is in good health.
+        let mut was_away = false;
+        let (is_held,) = loop {
+            tokio::select! {
+                biased;
+                () = store.until_shard_takes_writes(id, false) => was_away = true,
+                written = store.retry_forever("reach the database", &mut write) => break written,
+            }
+            store.until_shard_takes_writes(id, true).await;
+        };
+        was_away |= writes > 1;
+        if was_away {
             self.since += began.elapsed();
         }
-        is_held.then_some(writes > 1).ok_or(GaveUp::Lost)
+        is_held.then_some(was_away).ok_or(GaveUp::Lost)
     }
 
     fn give_up(&self, last: Fault, was_away: bool) -> GaveUp {
