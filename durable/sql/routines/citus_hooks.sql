@@ -1,11 +1,15 @@
 -- Citus hooks: functions that the other routines call, and that have work to do only on a distributed schema. There,
--- ../citus/routines/hooks.sql replaces them. ../README.md says what else a routine must heed in order to run on Citus.
+-- the files in ../citus/routines replace them. ../README.md says what else a routine must heed in order to run on Citus.
 
 CREATE OR REPLACE FUNCTION durable.is_distributed() RETURNS boolean LANGUAGE sql STABLE RETURN false;
 
 -- Keeps the shard that has this run from being moved until the transaction ends. A row's lock does not move with its shard, so
 -- this comes before any statement that locks a run's row, unless that statement is in a shard routine.
 CREATE OR REPLACE FUNCTION durable.lock_shard(of_id text) RETURNS boolean LANGUAGE sql RETURN true;
+
+-- Whether this run can be written to now, which it cannot while its node is down or its shard is being moved. Work on many runs passes
+-- over such a run, as it does over one that is locked.
+CREATE OR REPLACE FUNCTION durable.is_shard_open(of_id text) RETURNS boolean LANGUAGE sql STABLE RETURN true;
 
 -- False while a node is down. A shard routine that asks every shard then leaves out those of that node.
 CREATE OR REPLACE FUNCTION durable.has_all_shards() RETURNS boolean LANGUAGE sql STABLE RETURN true;
@@ -42,6 +46,9 @@ CREATE OR REPLACE FUNCTION durable.await_node(of_id text) RETURNS boolean LANGUA
 
 -- Waits for a commit of this checkpoint that is under way although its sender's backend is gone.
 CREATE OR REPLACE FUNCTION durable.await_checkpoint(of_id text, of_run_id uuid, of_key text) RETURNS boolean LANGUAGE sql RETURN true;
+
+-- Gives the shard routines to any shard that lacks them.
+CREATE OR REPLACE FUNCTION durable.copy_missing_routines() RETURNS void LANGUAGE plpgsql AS $$ BEGIN END $$;
 
 -- Raises an error on any node but the coordinator.
 CREATE OR REPLACE FUNCTION durable.require_coordinator() RETURNS boolean LANGUAGE sql RETURN true;

@@ -134,7 +134,7 @@ BEGIN
         SELECT * INTO head FROM durable.heads_of_key(q.name, in_key, q.keeps_slots) f
         WHERE f.name = ANY (names) AND f.stage = ANY (stages) AND f.due_at <= durable.now()
         ORDER BY f.priority DESC, f.due_at LIMIT 1;
-        IF FOUND AND durable.lock_shard(head.id) THEN
+        IF FOUND AND durable.is_shard_open(head.id) AND durable.lock_shard(head.id) THEN
             SELECT stage, started_at IS NULL INTO was, is_fresh FROM durable.runs
             WHERE id = head.id AND least(due_at, 'infinity') <= durable.now() AND offered_as IS DISTINCT FROM '@paused' FOR UPDATE SKIP LOCKED;
         END IF;

@@ -104,7 +104,11 @@ BEGIN
     END IF;
     <<keys>>
     FOR due IN
-        SELECT name, key FROM (SELECT * FROM durable.debounces WHERE due_at <= durable.now() ORDER BY due_at LIMIT 250) d
+        SELECT name, key FROM (
+            SELECT * FROM durable.debounces d
+            WHERE due_at <= durable.now() AND (NOT durable.is_distributed() OR (
+                SELECT bool_and(durable.is_shard_open(workflow_id)) FROM durable.debounces WHERE name = d.name AND key = d.key))
+            ORDER BY due_at LIMIT 250) d
         GROUP BY name, key ORDER BY min(due_at)
     LOOP
         previous := NULL;

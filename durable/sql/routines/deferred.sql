@@ -9,7 +9,7 @@
 --   'run'       the data of a deleted run; the subject is its run_id (retention.sql)
 --   'tags'      the values that a transaction's tags have superseded (tags.sql)
 --   'slots'     correcting the count of a queue's kept slots, for no run; the subject is the queue (kept_slots.sql)
---   'heads'     refreshing all of a queue's limit keys once no node is down, for no run; the subject is the queue (queue_limits.sql)
+--   'heads'     refreshing all of a queue's limit keys once no node is down, for no run; the subject is the queue (ready_queues.sql)
 
 CREATE OR REPLACE FUNCTION durable.defer(
     of_id text, of_origin uuid, new_kind text, new_subject text, last_child text DEFAULT '', until timestamptz DEFAULT 'infinity'
@@ -69,7 +69,10 @@ RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE durable.deferred
     SET tries = tries + 1, error = left(why, 2000), failing_since = coalesce(failing_since, durable.now()),
-        due_at = durable.now() + least(interval '10 milliseconds' * 2 ^ least(tries, 20), stall_after / 5)
+        due_at = durable.now() + greatest(
+            least(interval '10 milliseconds' * 2 ^ least(tries, 20), stall_after / 5),
+            -- Such work piles up for as long as a node is down.
+            CASE WHEN NOT durable.has_all_shards() THEN least((durable.now() - coalesce(failing_since, durable.now())) / 4, '1 minute') END)
     WHERE id = work.id;
     IF work.kind = 'wake' AND NOT is_lock AND work.tries >= 4 AND durable.now() - work.failing_since >= stall_after THEN
         PERFORM durable.lock_shard(work.workflow_id);

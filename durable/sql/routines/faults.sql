@@ -96,3 +96,22 @@ BEGIN
     PERFORM durable.stall_run(held_id, reason, is_cut_short);
     RETURN true;
 END $$;
+
+-- Ends a pass that needs a node which is down, and queues its run for later. Returns false if the token is stale.
+CREATE OR REPLACE FUNCTION durable.postpone_held_run(held_id text, held_token bigint, delay interval, is_cut_short boolean)
+RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '50ms' AS $$
+DECLARE
+    due constant timestamptz := durable.now() + delay;
+BEGIN
+    UPDATE durable.runs
+    SET status = 'queued', due_at = due, worker = NULL, token = NULL, refused_by = NULL, on_trial = false, cut_short = cut_short OR is_cut_short
+    WHERE id = held_id AND token = held_token;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    PERFORM durable.note_key_changes(ARRAY[held_id]);
+    RETURN true;
+END $$;

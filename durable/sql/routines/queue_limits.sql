@@ -106,8 +106,7 @@ BEGIN
     DELETE FROM durable.key_changes WHERE queue = q.name AND limit_key = in_key;
     DELETE FROM durable.key_fronts WHERE queue = q.name AND limit_key = in_key;
     IF NOT durable.has_all_shards() THEN
-        PERFORM durable.defer('', gen_random_uuid(), 'heads', q.name)
-        WHERE NOT EXISTS (SELECT FROM durable.deferred WHERE workflow_id = '' AND kind = 'heads' AND subject = q.name);
+        PERFORM durable.note_keys_later(q.name);
     END IF;
     IF NOT durable.key_is_full(q, in_key, holders) THEN
         token_at := durable.next_token('@' || q.name, '=' || in_key, q.key_rate);

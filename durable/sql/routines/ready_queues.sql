@@ -17,11 +17,23 @@ BEGIN
     GROUP BY queue, limit_key ORDER BY min(due_at);
 END $$;
 
--- The same for every limit key of a queue.
+-- The limit keys that have runs in a queue's ready queues, and those runs' priorities. A shard routine.
+CREATE OR REPLACE FUNCTION durable.keys_of_queue(of_queue text) RETURNS TABLE (limit_key text, priority smallint) LANGUAGE sql STABLE AS $$
+    SELECT DISTINCT limit_key, priority FROM durable.keyed_runs r WHERE queue = of_queue
+$$;
+
+-- Does note_key_changes for all of those.
 CREATE OR REPLACE FUNCTION durable.note_all_keys(of_queue text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO durable.key_changes (queue, limit_key, rank)
-    SELECT DISTINCT queue, limit_key, -priority FROM durable.keyed_runs WHERE queue = of_queue;
+    INSERT INTO durable.key_changes (queue, limit_key, rank) SELECT of_queue, limit_key, -priority FROM durable.keys_of_queue(of_queue);
+    PERFORM durable.note_keys_later(of_queue) WHERE NOT durable.has_all_shards();
+END $$;
+
+-- Called with the queue's lock when its keys have been read while a node is down. It has them all read again once that is back.
+CREATE OR REPLACE FUNCTION durable.note_keys_later(of_queue text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM durable.defer('', gen_random_uuid(), 'heads', of_queue)
+    WHERE NOT EXISTS (SELECT FROM durable.deferred WHERE workflow_id = '' AND kind = 'heads' AND subject = of_queue);
 END $$;
 
 -- The heads of these workflows' ready queues in plain_runs, due or not. A null `only_queue` means all queues. A shard routine.

@@ -245,6 +245,7 @@ DECLARE
     before   timestamptz := durable.now() - age;
     after_at timestamptz := durable.time_of(since);
     after_id text := '';
+    page     integer := 25;
     run      record;
     parent   durable.runs;
     ids      text[];
@@ -255,9 +256,10 @@ BEGIN
     END IF;
     WHILE purged < 1000 AND (purged = 0 OR clock_timestamp() < stop_at) LOOP
         ids := '{}';
-        FOR run IN SELECT * FROM durable.finished_runs(of_status, after_at, after_id, before, 25) LOOP
+        FOR run IN SELECT * FROM durable.finished_runs(of_status, after_at, after_id, before, page) LOOP
             after_at := run.finished_at;
             after_id := run.id;
+            CONTINUE WHEN NOT (durable.is_shard_open(run.id) AND durable.is_shard_open(coalesce(run.parent_id, run.id)));
             IF run.parent_id <> coalesce(parent.id, '') THEN
                 SELECT * INTO parent FROM durable.runs WHERE id = run.parent_id;
             END IF;
@@ -265,8 +267,11 @@ BEGIN
             -- child's id begins with the run_id that its parent had when it started the child.
             CONTINUE WHEN run.parent_id = parent.id AND parent.finished_at IS NULL AND starts_with(run.id, parent.run_id::text);
             ids := ids || run.id;
+            EXIT WHEN cardinality(ids) = 25;
         END LOOP;
         EXIT WHEN NOT FOUND;
+        -- A parent can keep any number of children, which are passed over in larger pages.
+        page := CASE WHEN cardinality(ids) = 0 THEN least(4 * page, 10000) ELSE 25 END;
         CONTINUE WHEN cardinality(ids) = 0;
         ids := ARRAY(SELECT * FROM durable.lock_finished(ids, of_status, before));
         PERFORM durable.erase_runs(ids);

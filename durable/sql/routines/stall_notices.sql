@@ -24,7 +24,7 @@ DECLARE
 BEGIN
     FOR wanted, workflow IN
         DELETE FROM durable.stall_notices WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM durable.stall_notices WHERE name = ANY (names) LIMIT 16 FOR UPDATE SKIP LOCKED))
+            SELECT ctid FROM durable.stall_notices WHERE name = ANY (names) AND durable.is_shard_open(workflow_id) LIMIT 16 FOR UPDATE SKIP LOCKED))
         RETURNING workflow_id, name
     LOOP
         id := wanted;

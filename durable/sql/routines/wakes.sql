@@ -148,11 +148,12 @@ BEGIN
     debounce_in := durable.micros((SELECT min(due_at) FROM durable.debounces WHERE due_at > durable.now())) - durable.micros(durable.now());
 END $$;
 
--- What workers of format 1 call. They know nothing of deferred work, so this does some of that too.
+-- What workers of format 1 call. They know nothing of deferred work, nor of a Citus shard that has been split, so this sees to those too.
 CREATE OR REPLACE FUNCTION durable.drain_wakes() RETURNS integer LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = '50ms' AS $$
 BEGIN
+    PERFORM durable.copy_missing_routines();
     RETURN (durable.drain_wakes_from('')).drained + durable.do_deferred('20 seconds');
 END $$;

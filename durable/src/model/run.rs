@@ -52,17 +52,20 @@ pub(crate) struct Stall {
     pub reason: Arc<str>,
     /// Whether another build's code might not stall, so that the run is handed off to other builds.
     pub is_mismatch: bool,
+    /// Set if the cause is a Citus node that is away. The run is then not stalled, but queued again for this much later.
+    pub postponement: Option<Duration>,
 }
 
 impl Stall {
     /// A stall that lasts until an operator acts.
     pub fn for_operator(reason: &str) -> Self {
-        Self { reason: storable(reason).into(), is_mismatch: false }
+        Self { reason: storable(reason).into(), is_mismatch: false, postponement: None }
     }
 
     /// A stall that is caused by this build's code, and that other builds may not have.
     pub fn mismatch(reason: &str) -> Self {
-        Self { reason: format!("{}. Each new build tries the run again", storable(reason)).into(), is_mismatch: true }
+        let reason = format!("{}. Each new build tries the run again", storable(reason)).into();
+        Self { reason, is_mismatch: true, postponement: None }
     }
 }
 

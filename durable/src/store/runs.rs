@@ -6,8 +6,8 @@ use sqlx::postgres::PgRow;
 use sqlx::{FromRow, Row};
 use uuid::Uuid;
 
-use super::Store;
 use super::connections::{BULK_TIMEOUT, TIMEOUT};
+use super::{Store, interval};
 use crate::model::{Claim, Fence};
 
 impl FromRow<'_, PgRow> for Claim {
@@ -152,6 +152,13 @@ impl Store {
         let query = self.query("SELECT durable.stall_held_run($1, $2, $3, $4) FROM durable.begin_write(ARRAY[$5])");
         let query = query.bind(&fence.id).bind(fence.token).bind(reason).bind(cut_short).bind(fence.worker);
         self.general.row(TIMEOUT, query).await.map(|(stalled,)| stalled)
+    }
+
+    /// Ends a pass, and queues its run for later. Returns false if the fence is stale.
+    pub async fn postpone(&self, fence: &Fence, delay: Duration, cut_short: bool) -> sqlx::Result<bool> {
+        let query = self.query("SELECT durable.postpone_held_run($1, $2, $3, $4) FROM durable.begin_write(ARRAY[$5])");
+        let query = query.bind(&fence.id).bind(fence.token).bind(interval(delay)).bind(cut_short).bind(fence.worker);
+        self.general.row(TIMEOUT, query).await.map(|(is_held,)| is_held)
     }
 
     /// Takes a batch of the notices that runs of these workflows have stalled. Each has the run's id, its workflow and, if it is still

@@ -193,7 +193,7 @@ impl Worker {
             meter.end(release.as_ref());
             match release {
                 Some(Release::Completed(output)) => drop(completed.send_replace(Some(output))),
-                Some(Release::Stalled(Stall { reason, is_mismatch: true })) => {
+                Some(Release::Stalled(Stall { reason, is_mismatch: true, .. })) => {
                     tracing::warn!(?reason, "this build cannot go on with the run, which stalls unless another can");
                 }
                 Some(Release::Stalled(Stall { reason, .. })) => tracing::error!(?reason, "the run has stalled"),

@@ -126,13 +126,25 @@ async fn a_node_refuses_a_shard_that_is_moving_or_has_moved_and_the_engine_follo
     assert_has!(enter("0").await.unwrap_err(), "not the node that the coordinator reaches");
     let worker = cluster.engine().register::<script>().launch().await.unwrap();
 
+    worker.declare(durable::Queue::new("q").concurrency_per_key(1)).await.unwrap();
+    worker.queue("q").pause().await.unwrap();
+    let keyed = world.texts("SELECT min('k' || n) FROM generate_series(1, 99) n GROUP BY durable.shard_of('k' || n) ORDER BY durable.shard_of('k' || n)").await;
+    for id in &keyed[..2] {
+        script::start(&worker, id, "a".to_owned()).queue("q").limit_key(id).await.unwrap();
+    }
+
     let mut mover = world.pool.begin().await.unwrap();
     mover.execute("SELECT pg_advisory_xact_lock(0, 1)").await.unwrap();
     assert_has!(enter(now).await.unwrap_err(), "is being moved");
     run_all(&worker, &ids_on::<8>(world, 2, "meanwhile").await).await;
+    // The key whose run is in that shard holds up no other.
+    worker.queue("q").unpause().await.unwrap();
+    soon(script::handle(&worker, &keyed[1]).result()).await.unwrap();
+    assert_eq!(world.times(&keyed[0], "a").await, 0);
     mover.execute("UPDATE pg_dist_placement SET groupid = 2 WHERE shardid % 100 IN (1, 3)").await.unwrap();
     mover.commit().await.unwrap();
     assert_has!(enter(now).await.unwrap_err(), "has been moved");
+    soon(script::handle(&worker, &keyed[0]).result()).await.unwrap();
 
     until_direct(&cluster, async |round| run_all(&worker, &some_ids(&format!("{round}."))).await).await;
     assert_eq!(cluster.nodes[0].executions_of("store_runs_here"), 0);

@@ -12,8 +12,8 @@ use crate::assert_has;
 
 /// `set_down` takes the node 2 down, or brings it back. The same test runs on Citus.
 pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder, set_down: impl AsyncFn(bool)) {
-    let [waiting, timed, direct, queued, keyed, limited, parent, abandoned] = ids_on(world, 1, "up").await;
-    let [away, under_way, refused, away_keyed] = ids_on(world, 2, "down").await;
+    let [waiting, timed, direct, queued, keyed, limited, parent, abandoned, debounced] = ids_on(world, 1, "up").await;
+    let [away, under_way, refused, away_keyed, away_debounced, away_parent] = ids_on(world, 2, "down").await;
     let worker = builder().register::<errand>().concurrency(1).stall_after(Duration::from_millis(100));
     let worker = worker.lease(Duration::from_secs(2)).declare(Queue::new("one").concurrency(1)).launch().await.unwrap();
     let client = builder().launch().await.unwrap();
@@ -28,6 +28,17 @@ pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder
     start(&under_way, "gate b").await.unwrap();
     world.until_effect(&under_way, "gate").await;
     start(&away_keyed, "a").limit_key("k").await.unwrap();
+    start(&away_debounced, "a").debounce("first", Duration::from_secs(3600)).await.unwrap();
+    // These children are on the node that stays up, and can neither begin nor end without their parent.
+    let children = ids_on::<3>(world, 1, "child").await;
+    start(&away_parent, "a").delay(Duration::from_secs(3600)).await.unwrap();
+    let origin =
+        world.texts(&format!("SELECT origin::text FROM durable.runs WHERE id = '{away_parent}'")).await.remove(0);
+    for child in &children {
+        start(child, "a").await.unwrap();
+        let adopt = format!("parent_id = '{away_parent}', parent_origin = '{origin}', tie = 'attached'");
+        world.sql(&format!("UPDATE durable.runs SET {adopt} WHERE id = '{child}'")).await;
+    }
     let (away, under_way) = (errand::handle(&client, &away), errand::handle(&client, &under_way));
 
     set_down(true).await;
@@ -36,6 +47,8 @@ pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder
     let meanwhile = async {
         assert_has!(soon(start(&refused, "a")).await.unwrap_err(), "is down");
         assert_has!(soon(away.signal(WORD, "word".to_owned())).await.unwrap_err(), "is down");
+        world.sql("UPDATE durable.debounces SET due_at = created_at").await;
+        start(&debounced, "a").debounce("second", Duration::from_millis(1)).await.unwrap();
         start(&limited, "a").queue("one").await.unwrap();
         start(&timed, "briefly").delay(Duration::from_millis(50)).await.unwrap();
         errand::start(&worker, &direct, "a tx".to_owned()).await.unwrap();
@@ -53,6 +66,7 @@ pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder
             (&keyed, "a"),
             (&waiting, "word"),
             (&abandoned, "a"),
+            (&debounced, "a"),
         ] {
             assert_eq!(result(id).await, output, "{id}");
         }
@@ -65,10 +79,10 @@ pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder
         for filter in [Filter::new(), Filter::new().id_prefix("up")] {
             let page = admin.list(&filter, 100, None).await.unwrap();
             let named = page.runs.iter().filter(|run| run.parent_id.is_none());
-            assert_eq!((named.count(), page.nodes_down.len()), (8, 1));
+            assert_eq!((named.count(), page.nodes_down.len()), (9, 1));
             assert_has!(admin.count(&filter).await.unwrap_err(), "is down");
         }
-        assert_eq!(admin.clone().allow_partial().count(&Filter::new().id_prefix("up")).await.unwrap(), 8);
+        assert_eq!(admin.clone().allow_partial().count(&Filter::new().id_prefix("up")).await.unwrap(), 9);
         assert_has!(
             admin.act_on(&Filter::new(), &Action::cancel(), &Operator::new("test")).await.unwrap_err(),
             "is down"
@@ -83,6 +97,11 @@ pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder
 
     away.signal(WORD, "word".to_owned()).await.unwrap();
     assert_eq!([result(away.id()).await, result(&limited).await, result(&away_keyed).await], ["word", "a", "a"]);
+    for id in children.iter().chain([&away_debounced]) {
+        assert_eq!(result(id).await, "a");
+    }
+    assert_eq!(world.count(&format!("durable.messages WHERE workflow_id = '{away_parent}'")).await, 3);
+    errand::handle(&client, &away_parent).cancel().await.unwrap();
     cancellation(&errand::handle(&client, &parent)).await;
     eventually(async || world.count("durable.workflows WHERE finished_at IS NULL").await == 0).await;
     assert_eq!(client.admin().list(&Filter::new(), 100, None).await.unwrap().nodes_down, [""; 0]);

@@ -124,15 +124,14 @@ BEGIN
     END LOOP;
 END $copy$;
 
--- A worker calls this when it finds a shard without copies, as after a shard has been split.
+-- A shard lacks copies if it has come from a split. An engine that finds one calls this, whatever its role.
 CREATE OR REPLACE FUNCTION durable.copy_missing_routines() RETURNS void LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     schema_name constant text := (SELECT nspname FROM pg_namespace n JOIN pg_class c ON n.oid = relnamespace WHERE c.oid = 'durable.runs'::regclass);
-    missing     bigint[];
+    missing     constant bigint[] := ARRAY(SELECT shard FROM unnest(durable.all_shards()) AS shard WHERE NOT durable.has_copies(shard));
 BEGIN
-    IF pg_try_advisory_xact_lock(hashtextextended('durable migrations in ' || schema_name, 0)) THEN
-        missing := ARRAY(SELECT shard FROM unnest(durable.all_shards()) AS shard WHERE NOT durable.has_copies(shard));
-        PERFORM durable.copy_routines(missing) WHERE cardinality(missing) > 0;
+    IF cardinality(missing) > 0 AND pg_try_advisory_xact_lock(hashtextextended('durable migrations in ' || schema_name, 0)) THEN
+        PERFORM durable.copy_routines(missing);
     END IF;
 END $$;

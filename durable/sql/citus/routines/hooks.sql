@@ -16,6 +16,17 @@ BEGIN
     RETURN true;
 END $$;
 
+-- The first call in a transaction locks all the shards that are open, so the answer holds until the commit.
+CREATE OR REPLACE FUNCTION durable.is_shard_open(of_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    open_shards text := current_setting('durable_citus.open_shards', true);
+BEGIN
+    IF (open_shards <> '') IS NOT TRUE THEN
+        open_shards := set_config('durable_citus.open_shards', ARRAY(SELECT unnest(on_shards) FROM durable.live_nodes(true))::text, true);
+    END IF;
+    RETURN durable.shard_of(of_id) = ANY (open_shards::bigint[]);
+END $$;
+
 CREATE OR REPLACE FUNCTION durable.has_all_shards() RETURNS boolean LANGUAGE sql STABLE RETURN cardinality(durable.down_shards()) = 0;
 
 -- The nodes share no sequence, so a token has 62 random bits. The bit above them sets it apart from those of the sequence.

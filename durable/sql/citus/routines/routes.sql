@@ -32,6 +32,7 @@ RETURNS TABLE (name text, route text, arrays integer, is_settled boolean, merge 
     ('heads_of_key',         'every shard',  0, true,  $$
         SELECT DISTINCT ON (priority, stage, CASE WHEN NOT in_order THEN name END) * FROM found
         ORDER BY priority, stage, CASE WHEN NOT in_order THEN name END, due_at $$),
+    ('keys_of_queue',        'every shard',  0, true,  'SELECT DISTINCT * FROM found'),
     ('slots_taken',          'every shard',  0, true,  NULL),
     ('children_after',       'every shard',  0, true,  'SELECT * FROM found ORDER BY id COLLATE "C" LIMIT most'),
     ('attached_child',       'every shard',  0, true,  'SELECT * FROM found LIMIT 1'),

@@ -114,15 +114,16 @@ END $$;
 -- For each node that is not down, its shards and an id among them, in a random order. With `is_locking`, it has only the shards that
 -- try_lock_shards has locked.
 CREATE OR REPLACE FUNCTION durable.live_nodes(is_locking boolean) RETURNS TABLE (on_id text, on_shards bigint[]) LANGUAGE plpgsql AS $$
-DECLARE
-    live bigint[] := ARRAY(SELECT shard FROM unnest(durable.all_shards()) AS shard WHERE shard <> ALL (durable.down_shards()));
 BEGIN
-    IF is_locking THEN
-        live := durable.try_lock_shards(live);
-    END IF;
+    -- The shards and their placements come from one snapshot, or a shard that is split meanwhile would be missed.
     FOR on_shards IN
-        SELECT array_agg(shardid ORDER BY random()) FROM pg_dist_placement WHERE shardid = ANY (live) GROUP BY groupid ORDER BY random()
+        SELECT array_agg(shardid ORDER BY random()) FROM pg_dist_shard JOIN pg_dist_placement USING (shardid)
+        WHERE logicalrelid = 'durable.runs'::regclass AND shardid <> ALL (durable.down_shards()) GROUP BY groupid ORDER BY random()
     LOOP
+        IF is_locking THEN
+            on_shards := durable.try_lock_shards(on_shards);
+            CONTINUE WHEN cardinality(on_shards) = 0;
+        END IF;
         on_id := durable.id_among(on_shards);
         RETURN NEXT;
     END LOOP;

@@ -112,7 +112,13 @@ impl Store {
         }
     }
 
+    /// For how long some node has been down, if one is.
+    pub(super) fn outage_length(&self) -> Option<Duration> {
+        Some(self.nodes.get()?.outage.began_at()?.elapsed())
+    }
+
     /// The addresses of the nodes that are down, or have been at any time since this one.
+    #[cfg(feature = "admin")]
     pub fn nodes_down_since(&self, since: Instant) -> Vec<String> {
         let Some(map) = self.nodes.get().map(|nodes| nodes.map()) else { return Vec::new() };
         map.nodes.iter().filter(|node| node.was_down_since(since)).map(|node| node.address()).collect()

@@ -89,6 +89,7 @@ impl Node {
         *self.state.borrow()
     }
 
+    #[cfg_attr(not(feature = "admin"), expect(dead_code))]
     pub(super) fn was_down_since(&self, since: Instant) -> bool {
         self.state() == State::Down || self.record.lock().returned_at.is_some_and(|at| at >= since)
     }

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use crate::store::fault::is_node_failure;
 
 #[derive(Default)]
 pub(in crate::store) struct Outage {
     settings: Mutex<Option<Arc<str>>>,
+    began_at: Mutex<Option<Instant>>,
     is_suspected: AtomicBool,
     /// Asks for the next round of checks at once.
     pub(super) alarm: Notify,
@@ -26,11 +28,18 @@ impl Outage {
         self.settings.lock().clone()
     }
 
+    /// Since when some node has been down, if one is.
+    pub(super) fn began_at(&self) -> Option<Instant> {
+        *self.began_at.lock()
+    }
+
     pub(super) fn set_down(&self, shards: impl Iterator<Item = i64>) {
         let shards = shards.map(|shard| shard.to_string()).collect::<Vec<_>>().join(",");
         let settings = format!(
             "SET LOCAL durable_citus.down_shards = '{{{shards}}}'; SET LOCAL citus.node_connection_timeout = 500"
         );
+        let mut began_at = self.began_at.lock();
+        *began_at = (!shards.is_empty()).then(|| began_at.unwrap_or_else(Instant::now));
         *self.settings.lock() = (!shards.is_empty()).then(|| settings.into());
     }
 

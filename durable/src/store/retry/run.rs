@@ -29,6 +29,8 @@ const CONFLICTS_PER_NOTE: u32 = 10;
 const REFUSALS: u32 = 2;
 /// If the database has gone away during this many tries in a row, the statement may be what brings it down.
 const MOST_OUTAGES: u32 = 25;
+/// The bounds of how long a run is put off that needs a node which is away. Between them, it is a quarter of the outage so far.
+const POSTPONEMENTS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins(1));
 /// A try that has held its connection for this long has failed slowly.
 const SLOW: Duration = Duration::from_millis(40);
 
@@ -107,15 +109,11 @@ impl<'a> Retries<'a> {
         let was_away = self.note(&fault).await?;
         self.outages += u32::from(was_away);
         self.failures += u32::from(!was_away && !fault.is_contention());
-        // The run may need a parent, a child or a row of the application's that is on a node which is away.
-        let is_node_away = fault.kind == FaultKind::NodeAway && self.store.is_distributed();
-        if is_node_away || !self.store.nodes_down_since(self.since).is_empty() {
-            (self.since, self.failures) = (Instant::now(), 0);
-        }
         let has_lasted = self.since.elapsed() >= self.store.stall_after;
         let gives_up = match fault.kind {
             _ if was_away => self.outages >= MOST_OUTAGES,
             FaultKind::RunLocked => false,
+            FaultKind::NodeAway if self.store.is_distributed() => true,
             FaultKind::Conflict => has_lasted && self.weighted_conflicts >= FEWEST_CONFLICTS * CROWDED,
             FaultKind::NotPolled | FaultKind::BadConnection => has_lasted && self.conflicts >= FEWEST_CONFLICTS,
             FaultKind::Refusal => self.failures >= REFUSALS,
@@ -166,7 +164,16 @@ impl<'a> Retries<'a> {
         let error = last.text.trim_end_matches('.');
         let reason =
             format!("the engine could not {doing} in {tries} tries, {evidence}: {error}. {remedy}, then resume");
-        GaveUp::Stalled { stall: Stall::for_operator(&reason), last }
+        // The run may need a parent, a child or a row of the application's that is on another node. It goes on by itself once that
+        // node is back, and must not keep a worker's slot meanwhile.
+        let outage = self.store.outage_length();
+        let needs_node = match last.kind {
+            FaultKind::NodeAway => self.store.is_distributed() && !was_away,
+            FaultKind::Other => outage.is_some(),
+            _ => false,
+        };
+        let postponement = needs_node.then(|| (outage.unwrap_or_default() / 4).clamp(POSTPONEMENTS.0, POSTPONEMENTS.1));
+        GaveUp::Stalled { stall: Stall { postponement, ..Stall::for_operator(&reason) }, last }
     }
 }
 

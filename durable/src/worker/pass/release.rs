@@ -35,6 +35,11 @@ pub(super) async fn release(store: &Arc<Store>, fence: &Arc<Fence>, end: End, cu
             }
         }
     };
+    if let Some(delay) = stall.postponement {
+        tracing::debug!(reason = ?stall.reason, ?delay, "the run needs a node that is away");
+        let is_held = store.retry_forever("postpone a run", || store.postpone(fence, delay, cut_short)).await;
+        return is_held.then_some(Release::Queued);
+    }
     let is_held = store.retry_forever("stall a run", || store.stall(fence, &stall.reason, cut_short)).await;
     is_held.then_some(Release::Stalled(stall))
 }
