@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use clap::Args;
 use sqlx::{Connection, PgConnection};
 
 use crate::compare::{direct, queued};
@@ -21,7 +22,20 @@ struct Measured {
     cpu: Vec<f64>,
 }
 
-pub async fn run(rounds: u16, time: Duration) -> Result<()> {
+#[derive(Args)]
+pub struct Options {
+    /// Each figure is the median of this many
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// How long each measurement lasts
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=3600))]
+    seconds: u64,
+    /// Keeps the engines from connecting to the nodes
+    #[arg(long)]
+    through_coordinator: bool,
+}
+
+pub async fn run(options: Options) -> Result<()> {
     ensure!(citus::is_citus().await, "DATABASE_URL must name the coordinator of a Citus cluster on this machine");
     let first = Stage::new().await?;
     let servers = servers(&first).await?;
@@ -33,10 +47,10 @@ pub async fn run(rounds: u16, time: Duration) -> Result<()> {
     println!("|---|--:|--:|--:|--:|--:|---|");
     for (workload, is_queued) in [("direct", false), ("queued", true)] {
         let (mut alone, mut spread) = (Vec::new(), Vec::new());
-        for _ in 0..rounds {
+        for _ in 0..options.rounds {
             // A database without the extension, on the coordinator's server.
-            alone.push(measure(Stage::undistributed().await?, is_queued, time, &servers).await?);
-            spread.push(measure(Stage::new().await?, is_queued, time, &servers).await?);
+            alone.push(measure(Stage::undistributed().await?, is_queued, &options, &servers).await?);
+            spread.push(measure(Stage::new().await?, is_queued, &options, &servers).await?);
         }
         for (place, all) in [("one Postgres", &alone), ("Citus", &spread)] {
             let of = |figure: &dyn Fn(&Measured) -> f64| median(all.iter().map(figure).collect());
@@ -68,8 +82,8 @@ async fn servers(stage: &Stage) -> Result<Vec<i32>> {
     Ok(postmasters)
 }
 
-async fn measure(stage: Stage, is_queued: bool, time: Duration, servers: &[i32]) -> Result<Measured> {
-    let engine = Arc::new(Durable::launch(stage.url(), is_queued).await?);
+async fn measure(stage: Stage, is_queued: bool, options: &Options, servers: &[i32]) -> Result<Measured> {
+    let engine = Arc::new(Durable::connecting_to_nodes(stage.url(), !options.through_coordinator).await?);
     let load = async |time: Duration| {
         if !is_queued {
             return direct(&engine, Until::Elapsed(time)).await;
@@ -84,7 +98,7 @@ async fn measure(stage: Stage, is_queued: bool, time: Duration, servers: &[i32])
     let own = std::process::id().cast_signed();
     let spent = || [own].iter().chain(servers).map(|it| machine::cpu_time_with_children(*it)).collect::<Vec<_>>();
     let (warm, before) = (load(WARM_UP).await?, spent());
-    let (done, after) = (load(time).await?, spent());
+    let (done, after) = (load(Duration::from_secs(options.seconds)).await?, spent());
     engine.stop().await?;
     stage.expect(Durable::COMPLETED, warm.calls + done.calls).await?;
     stage.expect(Durable::STEPS, 3 * (warm.calls + done.calls)).await?;

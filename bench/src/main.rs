@@ -33,14 +33,7 @@ enum Command {
         cases: Vec<growth::Case>,
     },
     /// `direct` and `queued` on the Citus cluster that DATABASE_URL names, beside one Postgres, with each server's CPU
-    Cluster {
-        /// Each figure is the median of this many
-        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
-        rounds: u16,
-        /// How long each measurement lasts
-        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..=3600))]
-        seconds: u64,
-    },
+    Cluster(cluster::Options),
     /// Serves a database until its input closes
     #[command(hide = true)]
     Worker { url: String },
@@ -52,9 +45,7 @@ async fn main() -> anyhow::Result<()> {
     match command {
         None => compare::run(compare).await,
         Some(Command::Growth { cases }) => growth::run(cases).await,
-        Some(Command::Cluster { rounds, seconds }) => {
-            cluster::run(rounds, std::time::Duration::from_secs(seconds)).await
-        }
+        Some(Command::Cluster(options)) => cluster::run(options).await,
         Some(Command::Worker { url }) => growth::serve(&url).await,
     }
 }

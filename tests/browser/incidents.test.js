@@ -201,3 +201,14 @@ onPage("failures read as one problem, and a bulk action on it has a dry run, pro
   await page.getByText("2 done and 0 refused, of 2").waitFor();
   assert.equal(JSON.parse(durable("count", "--prefix", "shelves-", "--json")).total, 28);
 });
+
+onPage("while a Citus node is down, every page says that it is partial", async (page) => {
+  let nodes = ["node-2:5432"];
+  await page.route("**/api/settings", async (route) => route.fulfill({ json: { ...(await (await route.fetch()).json()), nodes_down: nodes } }));
+  await page.goto("about:blank");
+  await page.goto(`${url}#/runs`);
+  const warning = page.getByText("Lists and counts are partial");
+  assert.match(await warning.innerText(), /node-2:5432/);
+  nodes = [];
+  await warning.waitFor({ state: "hidden" });
+});

@@ -137,7 +137,7 @@ fn text_under(path: &Path) -> String {
 
 #[tokio::test]
 async fn a_custom_schema_is_untouched_by_what_the_search_path_puts_first() {
-    let world = World::new().await;
+    let world = World::undistributed().await;
     world.sql(&durable::migration_sql("durable").unwrap()).await;
     // Every table and function of ours, and every function of Postgres's that we name, has a double that fails.
     let used = text_under(&Path::new(env!("CARGO_MANIFEST_DIR")).join("durable/src/store"))

@@ -192,7 +192,8 @@ async fn an_engine_lets_go_of_the_database_when_it_is_dropped_or_its_pool_closed
 
     let dropped = world.engine_on(named("dropped")).register::<script>().launch().await.unwrap();
     soon(script::start(&dropped, "r", "a tx1".into()).await.unwrap().result()).await.unwrap();
-    assert!((2..=6).contains(&connections("dropped").await));
+    let most = if support::citus::is_citus().await { 9 } else { 6 };
+    assert!((2..=most).contains(&connections("dropped").await));
     drop(dropped);
     eventually(async || connections("dropped").await == 0).await;
 

@@ -129,7 +129,9 @@ async fn outage(seconds: usize) {
     let (lasted, tries) = (began.elapsed().as_secs() as usize + 1, link.connections() - before);
     let lines = log.text();
     println!("{tries} tries to connect and {} lines of log in {seconds} s:\n{lines}", lines.lines().count());
-    assert!(lines.lines().count() <= 1 + lasted / 10 && (1..30 + 20 * lasted).contains(&tries));
+    // On Citus, sqlx may also log the loss of each connection with which the two engines keep track of the nodes.
+    let idle = if support::citus::is_citus().await { 6 } else { 0 };
+    assert!(lines.lines().count() <= 1 + idle + lasted / 10 && (1..30 + 20 * lasted).contains(&tries));
 
     link.set_down(false);
     world.until_completed(50).await;

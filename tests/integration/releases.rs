@@ -43,11 +43,19 @@ impl Build {
     }
 }
 
-/// A database in which the release has created the schema, and the worker that did so.
+/// A database in which the release has created the schema, and a worker of the release. On Citus, the release has distributed it too.
 async fn created_by_the_release(concurrency: usize) -> (World, WorkerProcess) {
     let world = World::plain().await;
     world.sql(bank::TABLES).await;
     assert_eq!(world.count("pg_namespace WHERE nspname = 'durable'").await, 0);
+    if support::citus::is_citus().await {
+        support::citus::join_nodes(&world.pool).await;
+        let command = std::env::var("DURABLE_TEST_RELEASED_COMMAND").expect("DURABLE_TEST_RELEASED_COMMAND is not set");
+        let mut distribute = tokio::process::Command::new(command);
+        assert!(
+            distribute.args(["distribute", "--yes"]).env("DATABASE_URL", world.url()).status().await.unwrap().success()
+        );
+    }
     let worker = Release.launch(&world, concurrency).await;
     (world, worker)
 }
@@ -257,4 +265,15 @@ async fn side_by_side_the_two_builds_keep_to_one_limit() {
     assert_eq!((desk.peak(ALL), keys.map(|key| desk.peak(key)), desk.callers(ALL).len()), (3, [1; 4], 80));
     let builds = world.texts("SELECT DISTINCT build FROM durable.steps WHERE key = 'call' ORDER BY 1").await;
     assert_eq!(builds, [Today.id(), Release.id()]);
+}
+
+#[tokio::test]
+#[ignore = "needs a release's worker, which `.ci/release` builds"]
+async fn the_runs_that_the_release_has_queued_under_limit_keys_are_claimed_after_the_migration() {
+    let (world, release) = created_by_the_release(2).await;
+    release.stop().await;
+    let start = r#"durable.enqueue_workflow('script', '{"labels": "a"}', 'r' || n, limit_key => 'k' || n % 3)"#;
+    world.sql(&format!("SELECT {start} FROM generate_series(1, 9) n")).await;
+    let _today = Today.launch(&world, 2).await;
+    world.until_completed(9).await;
 }

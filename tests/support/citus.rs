@@ -6,9 +6,10 @@ use sqlx::postgres::PgConnectOptions;
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgPool};
 use tokio::sync::{Mutex, OnceCell};
 
+static NODES: OnceCell<Vec<(String, i32)>> = OnceCell::const_new();
+
 /// The coordinator's address and then the nodes', or nothing if this is not Citus.
 async fn nodes() -> &'static [(String, i32)] {
-    static NODES: OnceCell<Vec<(String, i32)>> = OnceCell::const_new();
     let find = async || {
         let Some(url) = std::env::var("DATABASE_URL").ok().filter(|url| !url.is_empty()) else { return Vec::new() };
         let mut connection = PgConnection::connect(&url).await.unwrap();
@@ -20,6 +21,12 @@ async fn nodes() -> &'static [(String, i32)] {
 
 pub async fn is_citus() -> bool {
     !nodes().await.is_empty()
+}
+
+/// The same without asking. It is false until a test has made its database.
+#[allow(dead_code, reason = "the benchmark includes this file too")]
+pub fn is_known_citus() -> bool {
+    NODES.get().is_some_and(|nodes| !nodes.is_empty())
 }
 
 /// Distributing takes seconds, so it is done once, to a database that the others are copies of.

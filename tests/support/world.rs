@@ -15,7 +15,11 @@ const GIVE_UP: Duration = Duration::from_secs(60);
 #[track_caller]
 pub fn soon<T>(work: impl IntoFuture<Output = T>) -> impl Future<Output = T> {
     let caller = std::panic::Location::caller();
-    async move { tokio::time::timeout(GIVE_UP, work).await.unwrap_or_else(|_| panic!("still waiting at {caller}")) }
+    async move {
+        // A cluster's servers share this machine, and each new connection to one of them makes more to the others.
+        let limit = if crate::citus::is_known_citus() { 3 * GIVE_UP } else { GIVE_UP };
+        tokio::time::timeout(limit, work).await.unwrap_or_else(|_| panic!("still waiting at {caller}"))
+    }
 }
 
 #[track_caller]
@@ -101,9 +105,13 @@ impl World {
     pub async fn new() -> Self {
         match crate::citus::is_citus().await {
             true => Self::on(crate::citus::distributed_database().await).await,
-            false if hostile::is_on() => Self::plain().await.use_role(hostile::SETTINGS).await,
-            false => Self::plain().await,
+            false => Self::undistributed().await,
         }
+    }
+
+    /// Like [`new`](Self::new), for tests of what differs on Citus.
+    pub async fn undistributed() -> Self {
+        if hostile::is_on() { Self::plain().await.use_role(hostile::SETTINGS).await } else { Self::plain().await }
     }
 
     /// Never distributed, for tests that need an empty database, the test kit, or triggers on the engine's tables.

@@ -62,14 +62,20 @@ pub struct Durable {
     pub client: Engine,
 }
 
+impl Durable {
+    pub async fn connecting_to_nodes(url: &str, connects: bool) -> Result<Self> {
+        let builder = async || anyhow::Ok(Engine::builder(pool(url).await?).connect_to_nodes(connects));
+        let worker = builder().await?.register::<plain>().register::<watched>().register::<deposits>().launch().await?;
+        Ok(Self { worker, client: builder().await?.launch().await? })
+    }
+}
+
 impl Contender for Durable {
     const COMPLETED: &str = "SELECT count(*) FROM durable.workflows WHERE status = 'completed'";
     const STEPS: &str = "SELECT count(*) FROM durable.steps";
 
     async fn launch(url: &str, _: bool) -> Result<Self> {
-        let builder = Engine::builder(pool(url).await?).register::<plain>().register::<watched>();
-        let worker = builder.register::<deposits>().launch().await?;
-        Ok(Self { worker, client: Engine::builder(pool(url).await?).launch().await? })
+        Self::connecting_to_nodes(url, true).await
     }
 
     async fn run(&self, id: String, steps: u32) -> Result<()> {

@@ -14,7 +14,7 @@ use tokio::process::Command;
 pub struct Ran {
     pub code: i32,
     pub out: String,
-    err: String,
+    pub err: String,
 }
 
 fn command(url: &str, arguments: &[&str]) -> Command {

@@ -56,7 +56,7 @@ async fn one_in_constant_use_is_replaced_at_the_end_of_its_lifetime() {
 
 #[tokio::test]
 async fn they_go_through_the_pools_hooks_and_one_that_the_server_has_ended_is_not_used() {
-    let world = World::new().await;
+    let world = World::undistributed().await;
     let (acquired, released) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
     let (on_acquire, on_release) = (acquired.clone(), released.clone());
     let options = PgPoolOptions::new()
@@ -108,7 +108,7 @@ fn an_engine_can_be_dropped_outside_its_runtime() {
 
 #[tokio::test]
 async fn with_long_intervals_only_the_two_polls_that_slow_down_are_left() {
-    let world = World::new().await;
+    let world = World::undistributed().await;
     let link = Proxy::to(world.url()).await;
     let builder = world.engine_on(link.pool()).register::<script>().poll_interval(HOUR).lease(HOUR);
     let builder = builder.retention(Retention::new().completed(Duration::from_secs(1)));

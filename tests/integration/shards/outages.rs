@@ -87,6 +87,11 @@ pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder
             admin.act_on(&Filter::new(), &Action::cancel(), &Operator::new("test")).await.unwrap_err(),
             "is down"
         );
+        assert_eq!(admin.problems(&Filter::new().status(Status::Completed)).await.unwrap().nodes_down.len(), 1);
+        assert_eq!(admin.story(&limited).await.unwrap().run.status, Status::Queued);
+        let listed = crate::command::durable(world, "list").await;
+        assert_has!(listed.out, &direct);
+        assert_has!(listed.err, "This list is partial", &admin.nodes_down()[0]);
         let checks = admin.checkup().await.unwrap();
         assert!(checks.iter().any(|check| (check.name, check.verdict) == ("nodes", Verdict::Problem)), "{checks:?}");
         set_down(false).await;

@@ -21,14 +21,14 @@ DECLARE
 BEGIN
     FOR view IN SELECT oid, relname FROM pg_class WHERE relnamespace = namespace AND relkind = 'v' AND strpos(source, prefix || relname || ' ') > 0 LOOP
         source := replace(source, prefix || view.relname || ' ', '(' || rtrim(regexp_replace(
-            regexp_replace(pg_get_viewdef(view.oid), printed, prefix, 'g'), pattern || E'runs\n', prefix || E'runs runs\n'), ';') || ') ');
+            regexp_replace(pg_get_viewdef(view.oid), printed, prefix, 'g'), pattern || 'runs$', prefix || 'runs runs', 'n'), ';') || ') ');
     END LOOP;
     RETURN regexp_replace(source, pattern || '(' || (
         SELECT string_agg(name, '|') FROM (
             SELECT name FROM durable.shard_routines()
             UNION ALL
             SELECT relname FROM pg_class WHERE relnamespace = namespace AND oid IN (SELECT logicalrelid FROM pg_dist_partition WHERE partmethod = 'h')
-        ) AS sharded) || ')(?![a-z_])', prefix || E'\\1_shard0', 'g');
+        ) AS sharded) || ')(?![a-z_])', prefix || chr(92) || '1_shard0', 'g');
 END $$;
 
 -- What for_any_shard has returned, for this shard of runs. Citus numbers the shards of each table apart.
@@ -84,7 +84,7 @@ BEGIN
             string_agg(format(
                 CASE WHEN (s.routine).proretset THEN 'WHEN %s THEN RETURN QUERY SELECT * FROM durable.%s_%1$s(%3$s);'
                      ELSE 'WHEN %s THEN gathered := gathered || durable.%s_%1$s(%3$s);' END,
-                id, s.name, array_to_string(durable.passed_arguments(s.routine, 2, s.arrays, '$%s[slice_from:slice_to]'), ', ')), E'\n'))
+                id, s.name, array_to_string(durable.passed_arguments(s.routine, 2, s.arrays, '$%s[slice_from:slice_to]'), ', ')), chr(10)))
         INTO calls FROM unnest(durable.all_shards()) AS id;
         EXECUTE format(
             $$CREATE OR REPLACE FUNCTION durable.%s_here(%s) RETURNS %s LANGUAGE plpgsql %s

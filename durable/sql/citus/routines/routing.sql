@@ -107,30 +107,3 @@ BEGIN
         exhausted := exhausted || on_shards;
     END LOOP;
 END $$;
-
--- The three functions below run one of the admin API's queries on every shard that is not down. The query gives one column of text, and
--- `literals` has what `literal` gives for each of its arguments.
-CREATE OR REPLACE FUNCTION durable.literal(value anyelement) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT pg_catalog.format('(%L::%s)', value, pg_catalog.pg_typeof(value))
-$$;
-
-CREATE OR REPLACE FUNCTION durable.query_node(on_shards bigint[], template text, literals text[]) RETURNS SETOF text LANGUAGE plpgsql AS $$
-DECLARE
-    shard bigint;
-BEGIN
-    FOREACH shard IN ARRAY on_shards LOOP
-        RETURN QUERY EXECUTE format(durable.for_shard(template, shard), VARIADIC literals);
-    END LOOP;
-END $$;
-
-CREATE OR REPLACE FUNCTION durable.query_shards(query text, literals text[]) RETURNS SETOF text LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    template text := regexp_replace(replace(durable.for_any_shard(query), '%', '%%'), '[$]([0-9]+)', E'%\\1$s', 'g');
-    part     record;
-BEGIN
-    FOR part IN SELECT * FROM durable.live_nodes(false) LOOP
-        RETURN QUERY SELECT found.* FROM (SELECT count(*) FROM durable.wakes WHERE workflow_id = part.on_id AND id = -1) AS anchor,
-                                         durable.query_node(durable.require_here(part.on_shards), template, literals) AS found;
-    END LOOP;
-END $$;

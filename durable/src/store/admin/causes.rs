@@ -43,7 +43,7 @@ impl Store {
                  GROUP BY c.workflow_id) AS key
              FROM durable.runs r LEFT JOIN durable.results o ON o.workflow_id = r.id AND o.run_id = r.run_id WHERE r.id = ANY ($1)"
         );
-        self.read(|| self.query(sql).bind(ids)).await
+        self.read_shards_of(Some(ids), || self.query(sql).bind(ids)).await
     }
 
     /// `failed_at` is the run's [`Cause::key`]. The whole history is read only for a run that has an error.

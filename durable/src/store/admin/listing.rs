@@ -203,14 +203,16 @@ impl Store {
         Ok(runs)
     }
 
-    /// This is a statement of its own, because Citus cannot join the rows of a function with a distributed table.
+    /// This is a statement of its own, because on Citus the runs have come from a function that merges the shards'.
     pub async fn add_tags(&self, runs: &mut [Run]) -> sqlx::Result<()> {
         if runs.is_empty() {
             return Ok(());
         }
-        let sql = "SELECT pg_catalog.json_build_array(id, tags)::text FROM durable.workflows WHERE id = ANY ($1)";
+        let sql = "SELECT pg_catalog.json_build_array(id, tags)::text FROM durable.workflows w WHERE id = ANY ($1)";
         let ids: Vec<&str> = runs.iter().map(|run| &*run.id).collect();
-        let tags = self.read::<(String, BTreeMap<String, String>)>(|| self.query(sql).bind(&ids)).await?;
+        let tags = self
+            .read_shards_of::<(String, BTreeMap<String, String>)>(Some(&ids), || self.query(sql).bind(&ids))
+            .await?;
         let mut tags: HashMap<_, _> = tags.into_iter().collect();
         runs.iter_mut().for_each(|run| run.tags = tags.remove(&run.id).unwrap_or_default());
         Ok(())

@@ -58,6 +58,15 @@ impl Store {
     /// Does [`read`](Self::read) for a query over many runs. On Citus it runs on each shard that is not down, so the caller must merge
     /// the rows. It may name only the tables of runs, and views of those with an alias.
     async fn read_each_shard<T: DeserializeOwned>(&self, query: impl Fn() -> Statement) -> sqlx::Result<Vec<T>> {
+        self.read_shards_of(None, query).await
+    }
+
+    /// The same for a query that finds only the runs with these ids, if any are given.
+    async fn read_shards_of<T: DeserializeOwned>(
+        &self,
+        ids: Option<&[&str]>,
+        query: impl Fn() -> Statement,
+    ) -> sqlx::Result<Vec<T>> {
         if !self.is_distributed() {
             return self.read(query).await;
         }
@@ -65,12 +74,11 @@ impl Store {
             let mut query = query();
             let arguments = query.take_arguments().ok().flatten().unwrap_or_default();
             let literals: Vec<String> = (1..=arguments.len()).map(|n| format!("durable.literal(${n})")).collect();
-            let sql = format!(
-                "SELECT * FROM durable.query_shards(${}, ARRAY[{}]::text[])",
-                literals.len() + 1,
-                literals.join(", ")
-            );
-            sqlx::query_with(AssertSqlSafe(self.schema.qualify(&sql)), arguments).bind(query.sql().as_str().to_owned())
+            let (next, literals) = (literals.len() + 1, literals.join(", "));
+            let sql = format!("SELECT * FROM durable.query_shards(${next}, ARRAY[{literals}]::text[], ${})", next + 1);
+            sqlx::query_with(AssertSqlSafe(self.schema.qualify(&sql)), arguments)
+                .bind(query.sql().as_str().to_owned())
+                .bind(ids)
         };
         self.read(on_shards).await
     }
