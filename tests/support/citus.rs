@@ -99,12 +99,17 @@ pub async fn distributed_database() -> Database {
         }
         let names =
             sqlx::query_scalar::<_, String>("SELECT datname::text FROM pg_database WHERE datname ~ '^durable_dev_'");
-        found.push((names.fetch_all(&mut connection).await.unwrap(), connection));
+        found.push((names.fetch_all(&mut connection).await.unwrap(), connection, node));
     }
-    let (live, _) = found.pop().unwrap();
-    for (names, mut connection) in found {
+    let (live, ..) = found.pop().unwrap();
+    for (names, mut connection, node) in found {
         for stale in names.iter().filter(|name| !live.contains(name)) {
-            // It fails if the test ended between the two phases of a commit.
+            // A test can end between the two phases of a commit, which would then keep a shard of any database from being moved.
+            let prepared =
+                sqlx::query_scalar::<_, String>("SELECT gid FROM pg_prepared_xacts WHERE database = $1").bind(stale);
+            for gid in prepared.fetch_all(&mut connection).await.unwrap() {
+                run(&on_node(&pool, node, stale), &[&format!("ROLLBACK PREPARED '{gid}'")]).await;
+            }
             let _ = connection.execute(AssertSqlSafe(format!("DROP DATABASE IF EXISTS {stale} WITH (FORCE)"))).await;
         }
     }

@@ -124,34 +124,39 @@ CREATE OR REPLACE FUNCTION durable.claim_for_key(
     OUT claim durable.claim, OUT was text
 ) LANGUAGE plpgsql AS $$
 DECLARE
+    room     bigint;
     head     record;
     is_fresh boolean;
 BEGIN
-    IF NOT durable.key_is_full(q, in_key, holders) THEN
-        IF durable.next_token('@' || q.name, '=' || in_key, q.key_rate) > durable.now() THEN
-            stages := array_remove(stages, 'new');
-        END IF;
-        SELECT * INTO head FROM durable.heads_of_key(q.name, in_key, q.keeps_slots) f
-        WHERE f.name = ANY (names) AND f.stage = ANY (stages) AND f.due_at <= durable.now()
-        ORDER BY f.priority DESC, f.due_at LIMIT 1;
-        IF FOUND AND durable.is_shard_open(head.id) AND durable.lock_shard(head.id) THEN
-            SELECT stage, started_at IS NULL INTO was, is_fresh FROM durable.runs
-            WHERE id = head.id AND least(due_at, 'infinity') <= durable.now() AND offered_as IS DISTINCT FROM '@paused' FOR UPDATE SKIP LOCKED;
-        END IF;
+    PERFORM durable.forget_key_heads(q, in_key);
+    room := durable.room_of_key(q, in_key, holders);
+    IF room <= 0 THEN
+        RETURN;
+    ELSIF durable.next_token('@' || q.name, '=' || in_key, q.key_rate) > durable.now() THEN
+        stages := array_remove(stages, 'new');
     END IF;
-    IF was IS NOT NULL THEN
-        claim := durable.claim_locked(claimant, head.id, is_fresh, was, q);
+    SELECT * INTO head FROM durable.heads_of_keys(q.name, ARRAY[in_key], q.keeps_slots) f
+    WHERE f.name = ANY (names) AND f.stage = ANY (stages) AND f.due_at <= durable.now()
+    ORDER BY f.priority DESC, f.due_at LIMIT 1;
+    IF FOUND AND durable.is_shard_open(head.id) AND durable.lock_shard(head.id) THEN
+        SELECT stage, started_at IS NULL INTO was, is_fresh FROM durable.runs
+        WHERE id = head.id AND least(due_at, 'infinity') <= durable.now() AND offered_as IS DISTINCT FROM '@paused' FOR UPDATE SKIP LOCKED;
     END IF;
+    IF was IS NULL THEN
+        -- The key's heads are made due a microsecond from now, so that this statement does not try the key again.
+        PERFORM durable.store_key_heads(q, ARRAY[in_key], durable.now() + interval '1 microsecond');
+        RETURN;
+    END IF;
+    claim := durable.claim_locked(claimant, head.id, is_fresh, was, q);
     IF was = 'new' THEN
         PERFORM durable.spend_token('@' || q.name, '=' || in_key, q.key_rate);
     END IF;
-    -- If nothing was claimed, the key's heads are made due a microsecond from now, so that this statement does not try
-    -- the key again.
-    PERFORM durable.refresh_heads_of_key(
-        q, in_key, holders, CASE WHEN was IS NULL THEN durable.now() + interval '1 microsecond' END);
+    IF room IS DISTINCT FROM 1 THEN
+        PERFORM durable.store_key_heads(q, ARRAY[in_key], NULL);
+    END IF;
 END $$;
 
--- Claims from a queue whose limits must be checked: one run at a time, under the queue's lock, and only runs with a
+-- Claims from a queue whose limits must be checked: under the queue's lock, in the order of their due times, and only runs with a
 -- priority of at least `lowest`. It claims nothing if someone else has the lock.
 CREATE OR REPLACE FUNCTION durable.claim_within_limits(
     claimant bigint, names text[], queue_name text, lowest smallint, most integer, known durable.key_fronts[]
@@ -161,8 +166,10 @@ DECLARE
     holders bigint[];
     room    bigint;
     stages  text[];
+    heads   durable.key_fronts[];
     head    durable.key_fronts;
     taken   record;
+    claimed integer;
     misses  integer := 0;
 BEGIN
     q := durable.try_lock_queue(queue_name);
@@ -175,22 +182,32 @@ BEGIN
     <<claiming>>
     WHILE most > 0 AND misses < 128 LOOP
         stages := durable.open_stages(q, room);
-        FOREACH head IN ARRAY durable.queue_heads(names, queue_name, known) LOOP
+        -- On Citus, reading the heads takes every shard. Claiming a key's run changes only those in key_fronts, so the others are kept.
+        heads := durable.queue_heads(names, queue_name, CASE WHEN durable.is_distributed() THEN heads ELSE known END);
+        FOREACH head IN ARRAY heads LOOP
             CONTINUE WHEN head.stage <> ALL (stages) OR head.priority < lowest OR head.due_at > durable.now();
             IF head.limit_key IS NULL THEN
-                SELECT c AS claim, head.stage AS was INTO taken FROM durable.claim_from(claimant, head, 1, q) c;
-                CONTINUE WHEN NOT FOUND;
+                -- With no other ready queue to take turns with, and no rate to keep, the runs are claimed together.
+                claimed := CASE WHEN head.stage IN ('new', 'begun') AND (q.rate).most IS NULL AND NOT EXISTS (
+                    SELECT FROM unnest(heads) h WHERE h IS DISTINCT FROM head AND h.priority = head.priority AND h.due_at <= durable.now()
+                ) THEN least(most, room) ELSE 1 END;
+                RETURN QUERY SELECT * FROM durable.claim_from(claimant, head, claimed, q);
+                GET DIAGNOSTICS claimed = ROW_COUNT;
+                CONTINUE WHEN claimed = 0;
+                heads := NULL;
             ELSE
                 taken := durable.claim_for_key(claimant, names, stages, q, head.limit_key, holders);
                 misses := misses + (taken.was IS NULL)::integer;
                 CONTINUE claiming WHEN taken.was IS NULL;
+                RETURN NEXT taken.claim;
+                claimed := 1;
+                head.stage := taken.was;
             END IF;
-            IF taken.was = 'new' THEN
+            IF head.stage = 'new' THEN
                 PERFORM durable.spend_token('@' || q.name, '', q.rate);
             END IF;
-            room := room - (taken.was IN ('new', 'begun'))::integer;
-            most := most - 1;
-            RETURN NEXT taken.claim;
+            room := room - CASE WHEN head.stage IN ('new', 'begun') THEN claimed ELSE 0 END;
+            most := most - claimed;
             CONTINUE claiming;
         END LOOP;
         RETURN;

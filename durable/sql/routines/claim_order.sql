@@ -76,7 +76,7 @@ BEGIN
         ELSE
             limited := limited || (head.priority || ' ' || head.queue);
             RETURN QUERY SELECT c, NULL::integer, NULL::integer
-            FROM durable.claim_within_limits(claimant, names, head.queue, head.priority, most, CASE WHEN counts IS NULL THEN known END) c;
+            FROM durable.claim_within_limits(claimant, names, head.queue, head.priority, most, known) c;
             GET DIAGNOSTICS claimed = ROW_COUNT;
         END IF;
         most := most - claimed;

@@ -43,77 +43,86 @@ END $$;
 CREATE OR REPLACE FUNCTION durable.holders_with(claimant bigint) RETURNS bigint[] LANGUAGE sql STABLE
 RETURN CASE WHEN NOT durable.is_distributed() THEN durable.holders() || claimant END;
 
--- The slots in use in the whole queue, or under one limit key: a row that counts those of running runs and, if `with_kept` is set, a
--- row for each that is kept. A shard routine.
-CREATE OR REPLACE FUNCTION durable.slots_taken(in_queue text, only_key text, holders bigint[], with_kept boolean)
-RETURNS TABLE (running bigint, kept uuid) LANGUAGE plpgsql STABLE AS $$
+-- The slots in use under each of these limit keys or, for a null among them, in the whole queue. Each has a row that counts those of running
+-- runs and, if its element of `with_kept` is set, a row for each that is kept. A shard routine.
+CREATE OR REPLACE FUNCTION durable.slots_taken(in_queue text, keys text[], with_kept boolean[], holders bigint[])
+RETURNS TABLE (place bigint, running bigint, kept uuid) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     holders := coalesce(holders, durable.holders());
-    IF only_key IS NULL THEN
-        SELECT count(*) INTO running FROM durable.runs WHERE worker = ANY (holders) AND queue = in_queue AND stage = 'begun' AND status = 'running';
-    ELSE
-        SELECT count(*) INTO running FROM durable.runs
-        WHERE worker = ANY (holders) AND queue = in_queue AND limit_key = only_key AND stage = 'begun' AND status = 'running';
-    END IF;
-    RETURN NEXT;
-    IF with_kept THEN
-        RETURN QUERY
-        WITH RECURSIVE slot (limit_key, slot_of) AS (
-            SELECT coalesce(only_key, '') COLLATE "C", '00000000-0000-0000-0000-000000000000'::uuid
-            UNION ALL
-            SELECT following.* FROM slot s, LATERAL (
-                SELECT limit_key, slot_of FROM durable.slot_keepers k
-                WHERE queue = in_queue AND (limit_key, slot_of) > (s.limit_key, s.slot_of)
-                ORDER BY limit_key, slot_of LIMIT 1
-            ) AS following
-            WHERE following.limit_key = coalesce(only_key, following.limit_key)
-        )
-        SELECT 0::bigint, slot_of FROM slot OFFSET 1;
-    END IF;
+    RETURN QUERY
+    SELECT w.number, taken.* FROM unnest(keys, with_kept) WITH ORDINALITY AS w (key, is_wanted, number), LATERAL (
+        SELECT CASE WHEN w.key IS NULL
+            THEN (SELECT count(*) FROM durable.runs WHERE worker = ANY (holders) AND queue = in_queue AND stage = 'begun' AND status = 'running')
+            ELSE (SELECT count(*) FROM durable.runs
+                  WHERE worker = ANY (holders) AND queue = in_queue AND limit_key = w.key AND stage = 'begun' AND status = 'running')
+        END, NULL::uuid
+        UNION ALL (
+            WITH RECURSIVE slot (limit_key, slot_of) AS (
+                SELECT coalesce(w.key, '') COLLATE "C", '00000000-0000-0000-0000-000000000000'::uuid WHERE w.is_wanted
+                UNION ALL
+                SELECT following.* FROM slot s, LATERAL (
+                    SELECT limit_key, slot_of FROM durable.slot_keepers k
+                    WHERE queue = in_queue AND (limit_key, slot_of) > (s.limit_key, s.slot_of)
+                    ORDER BY limit_key, slot_of LIMIT 1
+                ) AS following
+                WHERE following.limit_key = coalesce(w.key, following.limit_key)
+            )
+            SELECT 0::bigint, slot_of FROM slot OFFSET 1)
+    ) AS taken;
 END $$;
 
--- How many of the `most` slots of the whole queue, or of one limit key, are free. None is while a node is down, whose runs may have them.
+-- How many of their `most` slots are free, for each of those keys in order. None is while a node is down, whose runs may have them.
 --
 -- A few kept slots are counted from the runs' own rows, so that a row which is deleted by hand cannot leak the slots of a small queue.
-CREATE OR REPLACE FUNCTION durable.free_slots(most integer, in_queue text, only_key text, holders bigint[]) RETURNS bigint
+CREATE OR REPLACE FUNCTION durable.free_slots(most integer, in_queue text, keys text[], holders bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    counted bigint := durable.kept_slots(in_queue, only_key);
-    is_few  boolean := counted <= 32;
+    key     text;
+    counted bigint[];
+    are_few boolean[];
 BEGIN
     IF NOT durable.has_all_shards() THEN
-        RETURN 0;
+        RETURN array_fill(0, ARRAY[cardinality(keys)]);
     END IF;
-    RETURN (SELECT most - sum(running) - CASE WHEN is_few THEN count(DISTINCT kept) ELSE counted END
-            FROM durable.slots_taken(in_queue, only_key, holders, is_few));
+    FOREACH key IN ARRAY keys LOOP
+        counted := counted || durable.kept_slots(in_queue, key);
+        are_few := are_few || (counted[cardinality(counted)] <= 32);
+    END LOOP;
+    RETURN ARRAY(
+        SELECT most - sum(running) - CASE WHEN are_few[place] THEN count(DISTINCT kept) ELSE counted[place] END
+        FROM durable.slots_taken(in_queue, keys, are_few, holders) GROUP BY place ORDER BY place);
 END $$;
 
 -- How many of the queue's slots are free. Null if it has no limit.
 CREATE OR REPLACE FUNCTION durable.room(q durable.queue_rules, holders bigint[]) RETURNS bigint LANGUAGE sql STABLE
-RETURN CASE WHEN q.concurrency IS NOT NULL THEN durable.free_slots(q.concurrency, q.name, NULL, holders) END;
+RETURN CASE WHEN q.concurrency IS NOT NULL THEN (durable.free_slots(q.concurrency, q.name, ARRAY[NULL::text], holders))[1] END;
+
+-- The same for one limit key.
+CREATE OR REPLACE FUNCTION durable.room_of_key(q durable.queue_rules, in_key text, holders bigint[]) RETURNS bigint LANGUAGE sql STABLE
+RETURN CASE WHEN q.key_concurrency IS NOT NULL AND in_key IS NOT NULL THEN (durable.free_slots(q.key_concurrency, q.name, ARRAY[in_key], holders))[1] END;
 
 -- Whether all the slots of this limit key are taken.
 CREATE OR REPLACE FUNCTION durable.key_is_full(q durable.queue_rules, in_key text, holders bigint[]) RETURNS boolean LANGUAGE sql STABLE
-RETURN CASE WHEN q.key_concurrency IS NULL OR in_key IS NULL THEN false ELSE durable.free_slots(q.key_concurrency, q.name, in_key, holders) <= 0 END;
+RETURN (durable.room_of_key(q, in_key, holders) <= 0) IS TRUE;
 
--- Recomputes a limit key's rows in key_fronts. A key with no free slot gets none, and no head is due before `earliest`.
--- The caller holds the queue's lock.
-CREATE OR REPLACE FUNCTION durable.refresh_heads_of_key(q durable.queue_rules, in_key text, holders bigint[], earliest timestamptz)
-RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    token_at timestamptz;
+-- Deletes a limit key's changes and its rows in key_fronts. The caller holds the queue's lock. It then reads the key's runs and,
+-- if the key has a free slot, calls store_key_heads.
+CREATE OR REPLACE FUNCTION durable.forget_key_heads(q durable.queue_rules, in_key text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM durable.key_changes WHERE queue = q.name AND limit_key = in_key;
     DELETE FROM durable.key_fronts WHERE queue = q.name AND limit_key = in_key;
     IF NOT durable.has_all_shards() THEN
         PERFORM durable.note_keys_later(q.name);
     END IF;
-    IF NOT durable.key_is_full(q, in_key, holders) THEN
-        token_at := durable.next_token('@' || q.name, '=' || in_key, q.key_rate);
-        INSERT INTO durable.key_fronts (name, queue, priority, stage, due_at, limit_key)
-        SELECT name, q.name, priority, stage, greatest(due_at, earliest, CASE WHEN stage = 'new' THEN token_at END), in_key
-        FROM durable.heads_of_key(q.name, in_key, q.keeps_slots);
-    END IF;
+END $$;
+
+-- Inserts these limit keys' rows in key_fronts. No head is due before `earliest`.
+CREATE OR REPLACE FUNCTION durable.store_key_heads(q durable.queue_rules, keys text[], earliest timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO durable.key_fronts (name, queue, priority, stage, due_at, limit_key)
+    SELECT name, q.name, priority, stage,
+           greatest(due_at, earliest, CASE WHEN stage = 'new' THEN durable.next_token('@' || q.name, '=' || limit_key, q.key_rate) END), limit_key
+    FROM durable.heads_of_keys(q.name, keys, q.keeps_slots);
 END $$;
 
 -- Refreshes the heads of the limit keys in key_changes: a batch for each queue, the most urgent first. It skips a queue
@@ -125,7 +134,7 @@ DECLARE
     changed text := '';
     q       durable.queue_rules;
     change  durable.key_changes;
-    holders bigint[];
+    keys    text[];
     done    integer := 0;
 BEGIN
     LOOP
@@ -138,16 +147,24 @@ BEGIN
         END IF;
         q := durable.try_lock_queue(changed);
         CONTINUE WHEN q.name IS NULL;
-        holders := durable.holders_with(NULL);
+        keys := '{}';
         change.rank := -32768;
         change.id := 0;
         FOR i IN 1..128 LOOP
             SELECT * INTO change FROM durable.key_changes
             WHERE queue = changed AND rank > -32768 AND (rank, id) > (change.rank, change.id) ORDER BY rank, id LIMIT 1;
             EXIT WHEN NOT FOUND;
-            PERFORM durable.refresh_heads_of_key(q, change.limit_key, holders, NULL);
-            done := done + 1;
+            PERFORM durable.forget_key_heads(q, change.limit_key);
+            keys := array_remove(keys, change.limit_key) || change.limit_key;
         END LOOP;
+        CONTINUE WHEN cardinality(keys) = 0;
+        done := done + cardinality(keys);
+        IF q.key_concurrency IS NOT NULL THEN
+            keys := ARRAY(
+                SELECT key FROM unnest(keys, durable.free_slots(q.key_concurrency, q.name, keys, durable.holders_with(NULL))) AS w (key, free)
+                WHERE free > 0);
+        END IF;
+        PERFORM durable.store_key_heads(q, keys, NULL) WHERE cardinality(keys) > 0;
     END LOOP;
 END $$;
 

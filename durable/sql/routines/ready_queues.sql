@@ -55,7 +55,7 @@ $$;
 -- The heads of all these workflows' ready queues, in the order in which to serve them.
 --
 -- `known` is what remember_heads returned earlier. If it is given, only the ready queues in it are looked for in
--- plain_runs, each from its remembered due time on. On Citus it is the heads that a worker has just read from the nodes.
+-- plain_runs, each from its remembered due time on. On Citus it is heads that have just been read from the nodes, and stand as they are.
 CREATE OR REPLACE FUNCTION durable.queue_heads(names text[], only_queue text, known durable.key_fronts[])
 RETURNS durable.key_fronts[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -64,7 +64,7 @@ BEGIN
     IF known IS NULL THEN
         heads := ARRAY(SELECT (name, queue, priority, stage, due_at, NULL)::durable.key_fronts FROM durable.plain_heads(names, only_queue));
     ELSIF durable.is_distributed() THEN
-        heads := ARRAY(SELECT l FROM unnest(known) l WHERE l.name = ANY (names));
+        heads := ARRAY(SELECT l FROM unnest(known) l WHERE l.name = ANY (names) AND l.limit_key IS NULL);
     ELSE
         heads := ARRAY(
             SELECT (l.name, l.queue, l.priority, l.stage, front.due_at, NULL)::durable.key_fronts
@@ -96,25 +96,24 @@ BEGIN
     RETURN heads;
 END $$;
 
--- The heads of one limit key's ready queues, due or not. With `in_order`, one workflow's runs may not overtake
--- another's, so only the earliest head of each priority and stage is returned. A shard routine.
-CREATE OR REPLACE FUNCTION durable.heads_of_key(in_queue text, in_key text, in_order boolean)
-RETURNS TABLE (name text, priority smallint, stage text, due_at timestamptz, id text) LANGUAGE plpgsql AS $$
-#variable_conflict use_column
-BEGIN
-    RETURN QUERY
-    WITH RECURSIVE front (name, priority, stage, due_at, id) AS (
-        SELECT '' COLLATE "C", 0::smallint, '' COLLATE "C", NULL::timestamptz, NULL COLLATE "C"
-        UNION ALL
-        SELECT following.* FROM front f, LATERAL (
-            SELECT name, priority, stage, due_at, id FROM durable.keyed_runs r
-            WHERE queue = in_queue AND limit_key = in_key AND (name, priority, stage) > (f.name, f.priority, f.stage)
-            ORDER BY name, priority, stage, due_at LIMIT 1
-        ) AS following
-    )
-    SELECT DISTINCT ON (priority, stage, CASE WHEN NOT in_order THEN name END) * FROM front WHERE id IS NOT NULL
-    ORDER BY priority, stage, CASE WHEN NOT in_order THEN name END, due_at;
-END $$;
+-- The heads of these limit keys' ready queues, due or not. With `in_order`, one workflow's runs may not overtake
+-- another's, so only a key's earliest head of each priority and stage is returned. A shard routine.
+CREATE OR REPLACE FUNCTION durable.heads_of_keys(in_queue text, keys text[], in_order boolean)
+RETURNS TABLE (limit_key text, name text, priority smallint, stage text, due_at timestamptz, id text) LANGUAGE sql STABLE AS $$
+    SELECT in_key, heads.* FROM unnest(keys) AS in_key, LATERAL (
+        WITH RECURSIVE front (name, priority, stage, due_at, id) AS (
+            SELECT '' COLLATE "C", 0::smallint, '' COLLATE "C", NULL::timestamptz, NULL COLLATE "C"
+            UNION ALL
+            SELECT following.* FROM front f, LATERAL (
+                SELECT name, priority, stage, due_at, id FROM durable.keyed_runs r
+                WHERE queue = in_queue AND limit_key = in_key AND (name, priority, stage) > (f.name, f.priority, f.stage)
+                ORDER BY name, priority, stage, due_at LIMIT 1
+            ) AS following
+        )
+        SELECT DISTINCT ON (priority, stage, CASE WHEN NOT in_order THEN name END) * FROM front WHERE id IS NOT NULL
+        ORDER BY priority, stage, CASE WHEN NOT in_order THEN name END, due_at
+    ) AS heads
+$$;
 
 -- A run that leaves a ready queue leaves a dead index entry before the head. The entry stays until a vacuum, and for as
 -- long as an old snapshot needs it. A worker whose search had to pass many such entries remembers where each head was,

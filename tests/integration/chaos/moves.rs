@@ -22,7 +22,7 @@ async fn insist(world: &World, sql: &str) {
         let run = async {
             let mut connection = PgConnection::connect(world.db.url()).await?;
             // A move waits for the transactions that a crash has left prepared.
-            connection.execute("SELECT recover_prepared_transactions()").await?;
+            connection.execute("SET statement_timeout = '60s'; SELECT recover_prepared_transactions()").await?;
             connection.execute(AssertSqlSafe(sql)).await
         };
         match run.await {

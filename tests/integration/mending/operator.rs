@@ -153,11 +153,15 @@ impl<'w> Family<'w> {
         let (began, mut said) = (Instant::now(), Vec::new());
         loop {
             // The condition on the worker lets two indexes find the runs, of which a long chaos run leaves very many.
-            let approve = "
-                SELECT durable.signal_workflow(id, 'approval', 'null') FROM durable.runs r
+            let unapproved = "
+                SELECT id FROM durable.runs r
                 JOIN durable.inputs i ON i.workflow_id = r.id AND i.run_id = r.run_id
                 WHERE (worker IS NOT NULL OR worker IS NULL AND status IN ('queued', 'waiting')) AND name = 'payroll' AND input->>'family' = $1";
-            self.sql(approve).await;
+            let ids = self.sql(unapproved).await;
+            let approve = || {
+                sqlx::query("SELECT durable.signal_workflow(id, 'approval', 'null') FROM unnest($1) AS id").bind(&ids)
+            };
+            persist(|| async { Ok(approve().execute(&self.world.pool).await?) }).await;
             let sql = format!(
                 "SELECT concat(status, stall_reason) FROM durable.workflows WHERE id = '{}' AND $1 <> ''",
                 self.head

@@ -29,9 +29,9 @@ RETURNS TABLE (name text, route text, arrays integer, is_settled boolean, merge 
 
     ('due_runs',             'every shard',  0, false, NULL),
     ('plain_heads',          'every shard',  0, false, 'SELECT name, queue, priority, stage, min(due_at) FROM found GROUP BY 1, 2, 3, 4'),
-    ('heads_of_key',         'every shard',  0, true,  $$
-        SELECT DISTINCT ON (priority, stage, CASE WHEN NOT in_order THEN name END) * FROM found
-        ORDER BY priority, stage, CASE WHEN NOT in_order THEN name END, due_at $$),
+    ('heads_of_keys',        'every shard',  0, true,  $$
+        SELECT DISTINCT ON (limit_key, priority, stage, CASE WHEN NOT in_order THEN name END) * FROM found
+        ORDER BY limit_key, priority, stage, CASE WHEN NOT in_order THEN name END, due_at $$),
     ('keys_of_queue',        'every shard',  0, true,  'SELECT DISTINCT * FROM found'),
     ('slots_taken',          'every shard',  0, true,  NULL),
     ('children_after',       'every shard',  0, true,  'SELECT * FROM found ORDER BY id COLLATE "C" LIMIT most'),
