@@ -16,10 +16,10 @@ BEGIN
 END $$;
 
 -- Inserts a batch of runs. One that names a worker is inserted already claimed. Returns, for each run in order, its token, 0 if it
--- was queued, or null if its id is taken. A shard routine.
+-- was queued, or null if its id is taken. `moment` is when they are started. A shard routine.
 CREATE OR REPLACE FUNCTION durable.store_runs(
     ids text[], run_ids uuid[], names text[], queues text[], limit_keys text[], priorities smallint[],
-    payloads text[], workers bigint[], traces text[]
+    payloads text[], workers bigint[], traces text[], moment timestamptz
 ) RETURNS bigint[] LANGUAGE plpgsql STRICT AS $$
 DECLARE
     inserted uuid[];
@@ -32,9 +32,9 @@ BEGIN
         SELECT id, run_id, run_id, name, queue, limit_key, priority,
                CASE WHEN worker IS NULL THEN 'new' ELSE 'begun' END,
                CASE WHEN worker IS NULL THEN 'queued' ELSE 'running' END,
-               CASE WHEN worker IS NULL THEN durable.now() END,
-               worker, CASE WHEN worker IS NOT NULL THEN durable.new_token() END, durable.now(),
-               CASE WHEN worker IS NOT NULL THEN durable.now() END, trace
+               CASE WHEN worker IS NULL THEN moment END,
+               worker, CASE WHEN worker IS NOT NULL THEN durable.new_token() END, moment,
+               CASE WHEN worker IS NOT NULL THEN moment END, trace
         FROM (
             SELECT unnest(ids), unnest(run_ids), unnest(names), unnest(queues), unnest(limit_keys), unnest(priorities),
                    unnest(workers), unnest(traces)
@@ -64,7 +64,7 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 SET lock_timeout = '5ms' AS $$
 DECLARE
     claimants bigint[] := durable.claimants(names, queues, limit_keys, workers);
-    tokens    bigint[] := durable.store_runs(ids, run_ids, names, queues, limit_keys, priorities, payloads, claimants, traces);
+    tokens    bigint[] := durable.store_runs(ids, run_ids, names, queues, limit_keys, priorities, payloads, claimants, traces, durable.now());
 BEGIN
     IF cardinality(array_remove(limit_keys, NULL)) > 0 THEN
         PERFORM durable.note_key_changes(ids);

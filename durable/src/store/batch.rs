@@ -222,7 +222,7 @@ const WRITE: &str = "
 
 /// The same on a Citus node, for the shards `$51`. It calls the shard routines that those functions call.
 const WRITE_ON_NODE: &str = "
-    SELECT durable.store_runs_here(shards, $2, $3, $4, $5, $6, $7, $8, $9, $10),
+    SELECT durable.store_runs_here(shards, $2, $3, $4, $5, $6, $7, $8, $9, $10, durable.now()),
            checkpoints,
            durable.write_attempts_here(shards, $27, $28, $29, $30, $31, $32, $33, $34, $35),
            durable.store_releases_here(shards, $36, $37, $38, $39, $40, $41, $42, $43, true),

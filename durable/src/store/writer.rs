@@ -140,7 +140,12 @@ impl Store {
             {
                 self.report("save a step's outcome", &error);
             }
-            unless_busy(written?)
+            // A step's outcome needs only its run's own node, so another node's outage is no reason to give it up.
+            let is_own = write.kind() == Kind::Step && write.may_go_to_node();
+            unless_busy(written.map_err(|error| match Fault::from(error) {
+                fault if is_own && fault.kind == FaultKind::NodeAway => Fault { kind: FaultKind::Other, ..fault },
+                fault => fault,
+            })?)
         };
         let is_duplicate = is_duplicate(&match self.write(&write).await {
             Ok(WriteResult::Busy) | Err(_) => Box::pin(self.retry_for(fence, doing, alone)).await?,

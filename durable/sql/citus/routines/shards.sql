@@ -142,8 +142,9 @@ BEGIN
     WHERE logicalrelid = 'durable.runs'::regclass AND noderole = 'primary' ORDER BY 2;
 END $$;
 
--- When the server of the node with these shards started, as the coordinator reaches it.
-CREATE OR REPLACE FUNCTION durable.probe_node(shards bigint[]) RETURNS bigint LANGUAGE plpgsql SET citus.node_connection_timeout = '2s' AS $$
+-- When this node's server started, as the coordinator reaches it. Null if the node no longer has all of these shards.
+CREATE OR REPLACE FUNCTION durable.probe_node(node integer, shards bigint[]) RETURNS bigint LANGUAGE plpgsql
+SET citus.node_connection_timeout = '2s' AS $$
 DECLARE
     on_id   text := durable.id_among(shards);
     started bigint;
@@ -151,4 +152,9 @@ BEGIN
     SELECT durable.micros(pg_postmaster_start_time()) INTO started
     FROM (SELECT count(*) FROM durable.wakes WHERE workflow_id = on_id AND id = -1) AS anchor, durable.require_here(shards);
     RETURN started;
+EXCEPTION WHEN connection_failure THEN
+    IF EXISTS (SELECT FROM unnest(shards) AS shard WHERE durable.node_of(shard) IS DISTINCT FROM node) THEN
+        RETURN NULL;
+    END IF;
+    RAISE;
 END $$;

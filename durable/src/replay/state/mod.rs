@@ -192,6 +192,8 @@ pub(crate) enum Event<G> {
 
 impl<G> State<G> {
     fn stall(&mut self, stall: Stall) {
+        // A postponement must not hide a stall that needs an operator.
+        self.stall.take_if(|first| first.postponement.is_some() && stall.postponement.is_none());
         self.stall.get_or_insert(stall);
     }
 

@@ -163,6 +163,10 @@ impl Nodes {
             let Some(is_in_use) = this.upgrade().map(|nodes| nodes.is_in_use.swap(false, SeqCst)) else { return };
             if !is_alarmed && !is_in_use && outage.settings().is_none() {
                 outage.in_use.notified().await;
+                // The notification may be left over from before the pause.
+                if !this.upgrade().is_some_and(|nodes| nodes.is_in_use.load(SeqCst)) {
+                    continue;
+                }
             }
             let Some(nodes) = this.upgrade() else { return };
             match nodes.read_map().await {

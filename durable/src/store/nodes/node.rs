@@ -132,7 +132,7 @@ impl Node {
 
     /// Asks the coordinator whether it reaches the node, and then tries to reach the same server itself.
     pub(super) async fn check(&self, nodes: &Nodes, shards: Vec<i64>) {
-        let probe = sqlx::query(nodes.schema.sql("SELECT durable.probe_node($1)")).bind(shards);
+        let probe = sqlx::query(nodes.schema.sql("SELECT durable.probe_node($1, $2)")).bind(self.group_id).bind(shards);
         match nodes.probes.row(PROBE_TIMEOUT, probe).await {
             Ok((Some(started),)) if nodes.connects && self.connect(nodes, started).await => {
                 self.set(nodes, State::Direct { started })

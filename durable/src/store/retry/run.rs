@@ -31,6 +31,8 @@ const REFUSALS: u32 = 2;
 const MOST_OUTAGES: u32 = 25;
 /// The bounds of how long a run is put off that needs a node which is away. Between them, it is a quarter of the outage so far.
 const POSTPONEMENTS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins(1));
+/// With no node down, Citus may take this long to recover a two-phase commit. By default it tries once a minute.
+const LONGEST_RECOVERY: Duration = Duration::from_mins(5);
 /// A try that has held its connection for this long has failed slowly.
 const SLOW: Duration = Duration::from_millis(40);
 
@@ -113,7 +115,9 @@ impl<'a> Retries<'a> {
         let gives_up = match fault.kind {
             _ if was_away => self.outages >= MOST_OUTAGES,
             FaultKind::RunLocked => false,
-            FaultKind::NodeAway if self.store.is_distributed() => true,
+            FaultKind::NodeAway if self.store.is_distributed() => {
+                self.store.outage_length().is_some() || has_lasted && self.since.elapsed() >= LONGEST_RECOVERY
+            }
             FaultKind::Conflict => has_lasted && self.weighted_conflicts >= FEWEST_CONFLICTS * CROWDED,
             FaultKind::NotPolled | FaultKind::BadConnection => has_lasted && self.conflicts >= FEWEST_CONFLICTS,
             FaultKind::Refusal => self.failures >= REFUSALS,
@@ -166,13 +170,8 @@ impl<'a> Retries<'a> {
             format!("the engine could not {doing} in {tries} tries, {evidence}: {error}. {remedy}, then resume");
         // The run may need a parent, a child or a row of the application's that is on another node. It goes on by itself once that
         // node is back, and must not keep a worker's slot meanwhile.
-        let outage = self.store.outage_length();
-        let needs_node = match last.kind {
-            FaultKind::NodeAway => self.store.is_distributed() && !was_away,
-            FaultKind::Other => outage.is_some(),
-            _ => false,
-        };
-        let postponement = needs_node.then(|| (outage.unwrap_or_default() / 4).clamp(POSTPONEMENTS.0, POSTPONEMENTS.1));
+        let outage = self.store.outage_length().filter(|_| matches!(last.kind, FaultKind::NodeAway | FaultKind::Other));
+        let postponement = outage.map(|length| (length / 4).clamp(POSTPONEMENTS.0, POSTPONEMENTS.1));
         GaveUp::Stalled { stall: Stall { postponement, ..Stall::for_operator(&reason) }, last }
     }
 }
