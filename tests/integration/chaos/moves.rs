@@ -23,6 +23,7 @@ async fn insist(world: &World, sql: &str) {
             let mut connection = PgConnection::connect(world.db.url()).await?;
             // A move waits for the transactions that a crash has left prepared.
             connection.execute("SET statement_timeout = '60s'; SELECT recover_prepared_transactions()").await?;
+            connection.execute("CALL citus_cleanup_orphaned_resources()").await?;
             connection.execute(AssertSqlSafe(sql)).await
         };
         match run.await {
@@ -57,6 +58,8 @@ pub async fn move_shards(world: &World, is_over: impl Fn() -> bool, random: &mut
         let if_there = format!("FROM pg_dist_node WHERE (nodename, nodeport) = ({node})");
         for sql in [
             format!("SELECT citus_drain_node({node}, 'block_writes')"),
+            // Citus cannot drop a moved shard's old tables from a node that has been removed, and would then never move that shard again.
+            "DO $$ BEGIN ASSERT NOT EXISTS (SELECT FROM pg_dist_cleanup); END $$".to_owned(),
             format!("SELECT citus_remove_node(nodename, nodeport) {if_there}"),
             format!("SELECT citus_add_node({node})"),
             "SELECT rebalance_table_shards(rebalance_strategy => 'by_shard_count', shard_transfer_mode => 'block_writes')".to_owned(),

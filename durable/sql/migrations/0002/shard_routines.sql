@@ -15,7 +15,9 @@ BEGIN
     IF EXISTS (SELECT FROM pg_attribute WHERE attrelid = to_regclass('durable.distribution') AND attname = 'never') THEN
         CREATE INDEX runs_plain ON durable.runs (coalesce(offered_as, name), queue, priority, stage, due_at)
         WHERE due_at IS NOT NULL AND (limit_key IS NULL OR stage IN ('keeping', 'borrowing'));
-        DROP INDEX durable.runs_due, durable.runs_urgent, durable.runs_newest;
+        DROP INDEX durable.runs_due;
+        DROP INDEX durable.runs_urgent;
+        DROP INDEX durable.runs_newest;
         DROP TRIGGER discard ON durable.key_changes;
         DROP FUNCTION durable.discard, durable.slots_in_use, durable.gate, durable.shut_gates, durable.is_first_of_key, durable.try_hold,
             durable.start_child, durable.room, durable.key_is_full;
