@@ -65,8 +65,9 @@ async fn starts_claims_checkpoints_and_results_go_straight_to_the_nodes_in_batch
     let client = cluster.engine().launch().await.unwrap();
     for (starter, kind) in [(&worker, "direct"), (&client, "queued")] {
         until_direct(&cluster, async |round| run_all(starter, &some_ids(&format!("{kind} {round}."))).await).await;
+        // Each run has three writes, and every batch is one statement that names this function.
         let batches = cluster.nodes.each_ref().map(|node| node.executions_of("store_runs_here"));
-        assert!(batches.iter().all(|it| *it > 0) && batches.iter().sum::<usize>() < 2 * 24, "{kind}: {batches:?}");
+        assert!(batches.iter().all(|it| *it > 0) && batches.iter().sum::<usize>() < 3 * 24, "{kind}: {batches:?}");
     }
 }
 

@@ -42,7 +42,7 @@ pub async fn only_its_own_runs_wait(world: &World, builder: impl Fn() -> Builder
     let (away, under_way) = (errand::handle(&client, &away), errand::handle(&client, &under_way));
 
     set_down(true).await;
-    eventually(async || worker.admin().nodes_down().len() == 1).await;
+    eventually(async || [&worker, &client].iter().all(|engine| engine.admin().nodes_down().len() == 1)).await;
     world.open("gate").await;
     let meanwhile = async {
         assert_has!(soon(start(&refused, "a")).await.unwrap_err(), "is down");
