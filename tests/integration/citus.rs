@@ -11,6 +11,7 @@ use support::{World, failure, soon, until_status};
 
 use crate::admin::{WORD, errand};
 use crate::assert_has;
+use crate::shards::outages::{only_its_own_runs_wait, what_needs_it_is_put_off};
 
 #[tokio::test]
 async fn a_database_without_citus_is_refused() {
@@ -232,24 +233,43 @@ async fn address_of(world: &World, node: i32) -> (String, i32) {
     address.fetch_one(&world.pool).await.unwrap()
 }
 
+/// Has the node 2 refuse connections to this database, or take them again.
+async fn set_down(world: &World, is_down: bool) {
+    let ((host, port), name) = (address_of(world, 2).await, world.name());
+    let node = (*world.pool.connect_options()).clone().host(&host).port(port as u16).database("postgres");
+    let mut node = PgConnection::connect_with(&node).await.unwrap();
+    let allow = format!("SET citus.enable_ddl_propagation = off; ALTER DATABASE {name} ALLOW_CONNECTIONS {}", !is_down);
+    node.execute(AssertSqlSafe(allow)).await.unwrap();
+    let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = $1 AND $2";
+    sqlx::query(end).bind(&name).bind(is_down).execute(&mut node).await.unwrap();
+}
+
+async fn go_through_outages(set_down: impl AsyncFn(&World, bool)) {
+    for connects in [true, false] {
+        let world = World::new().await;
+        let builder = || world.engine().connect_to_nodes(connects);
+        only_its_own_runs_wait(&world, builder, async |is_down| set_down(&world, is_down).await).await;
+    }
+    let world = World::new().await;
+    what_needs_it_is_put_off(&world, world.engine(), async |is_down| set_down(&world, is_down).await).await;
+}
+
 #[tokio::test]
 #[ignore = "needs Citus"]
 async fn a_node_that_is_down_stops_only_its_own_runs() {
-    for connects in [true, false] {
-        let world = World::new().await;
-        let ((host, port), name) = (address_of(&world, 2).await, world.name());
-        let node = (*world.pool.connect_options()).clone().host(&host).port(port as u16).database("postgres");
-        let set_down = async |is_down: bool| {
-            let mut node = PgConnection::connect_with(&node).await.unwrap();
-            let allow =
-                format!("SET citus.enable_ddl_propagation = off; ALTER DATABASE {name} ALLOW_CONNECTIONS {}", !is_down);
-            node.execute(AssertSqlSafe(allow)).await.unwrap();
-            let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = $1 AND $2";
-            sqlx::query(end).bind(&name).bind(is_down).execute(&mut node).await.unwrap();
-        };
-        crate::shards::outages::only_its_own_runs_wait(&world, || world.engine().connect_to_nodes(connects), set_down)
-            .await;
-    }
+    go_through_outages(set_down).await;
+}
+
+/// The command is given `true` to have the packets of the node 2 dropped, and `false` to end that.
+#[tokio::test]
+#[ignore = "needs Citus to itself, and the command in DURABLE_TEST_SILENCE"]
+async fn a_silent_node_stops_only_its_own_runs() {
+    let command = std::env::var("DURABLE_TEST_SILENCE").expect("DURABLE_TEST_SILENCE");
+    go_through_outages(async |_, is_silent| {
+        let mut command = tokio::process::Command::new(&command);
+        assert!(command.arg(is_silent.to_string()).status().await.unwrap().success());
+    })
+    .await;
 }
 
 /// Whatever has locked a run's row must keep its shard where that lock is, and must find the row where the shard has gone.
@@ -264,7 +284,7 @@ async fn a_fence_and_a_move_of_its_shard_wait_for_each_other() {
     let fences = [
         format!("SELECT durable.begin_tx_step_for('{id}', {token}, 1, 2)"),
         format!("CALL durable.begin_tx_step('{id}', {token}, 1, 2)"),
-        format!("SELECT durable.begin_tx_batch(encode('{id}', 'hex'), '{{{token}}}', 1, 2)"),
+        format!("SELECT durable.begin_tx_batch(encode('{id}', 'hex'), '{{{token}}}', 1, 2, '100ms')"),
         format!("SELECT durable.hold('{id}', {token})"),
     ];
     let move_shard = format!(

@@ -29,6 +29,12 @@ CREATE OR REPLACE FUNCTION durable.new_token() RETURNS bigint LANGUAGE sql RETUR
 -- Makes the transaction's commit atomic across all the nodes that it writes to.
 CREATE OR REPLACE FUNCTION durable.commit_as_one() RETURNS boolean LANGUAGE sql RETURN true;
 
+-- Changes a setting for the rest of the transaction, on every node that takes part.
+CREATE OR REPLACE FUNCTION durable.set_everywhere(setting text, value text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_catalog.set_config(setting, value, true);
+END $$;
+
 -- Whether a run with this id is being committed, and cannot be seen yet.
 CREATE OR REPLACE FUNCTION durable.is_arriving(wanted text) RETURNS boolean LANGUAGE sql RETURN false;
 

@@ -117,25 +117,40 @@ BEGIN
     END;
 END $$;
 
--- Claims a limit key's next run, if the key's limits allow it. `was` is the stage that the run had, or null if none was
--- claimed. If the next run is locked, this claims nothing, because skipping the run would change the key's order.
+-- Takes the first runs of the limit key of this `head` out of those that have been read `ahead`. If they are not there, or the key has changed
+-- since, it reads them, together with those of the keys that follow: up to `most` keys in all. On Citus, each read asks every shard.
+CREATE OR REPLACE FUNCTION durable.take_key(
+    q durable.queue_rules, head durable.key_fronts, most integer, holders bigint[], INOUT ahead durable.key_run[], OUT runs durable.key_run[]
+) LANGUAGE plpgsql AS $$
+BEGIN
+    IF durable.forget_key_heads(q, head.limit_key) THEN
+        ahead := ARRAY(SELECT r FROM unnest(ahead) r WHERE limit_key <> head.limit_key);
+    END IF;
+    IF NOT EXISTS (SELECT FROM unnest(ahead) WHERE limit_key = head.limit_key) THEN
+        ahead := ahead || durable.read_keys(q, head.limit_key || ARRAY(
+            (SELECT limit_key FROM durable.key_fronts
+             WHERE (name, queue, priority, stage) = (head.name, head.queue, head.priority, head.stage) AND due_at BETWEEN head.due_at AND durable.now()
+             ORDER BY due_at LIMIT most - 1)
+            EXCEPT SELECT limit_key FROM unnest(ahead)), holders);
+    END IF;
+    SELECT array_agg(r) FILTER (WHERE limit_key = head.limit_key), array_agg(r) FILTER (WHERE limit_key <> head.limit_key) INTO runs, ahead
+    FROM unnest(ahead) r;
+END $$;
+
+-- Claims the next of these runs, which take_key has given for one limit key, if the key's rate allows it. `was` is the stage that the run
+-- had, or null if none was claimed. If the next run is locked, this claims nothing, because skipping the run would change the key's order.
 CREATE OR REPLACE FUNCTION durable.claim_for_key(
-    claimant bigint, names text[], stages text[], q durable.queue_rules, in_key text, holders bigint[],
+    claimant bigint, names text[], stages text[], q durable.queue_rules, in_key text, runs durable.key_run[],
     OUT claim durable.claim, OUT was text
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    room     bigint;
-    head     record;
+    head     durable.key_run;
     is_fresh boolean;
 BEGIN
-    PERFORM durable.forget_key_heads(q, in_key);
-    room := durable.room_of_key(q, in_key, holders);
-    IF room <= 0 THEN
-        RETURN;
-    ELSIF durable.next_token('@' || q.name, '=' || in_key, q.key_rate) > durable.now() THEN
+    IF durable.next_token('@' || q.name, '=' || in_key, q.key_rate) > durable.now() THEN
         stages := array_remove(stages, 'new');
     END IF;
-    SELECT * INTO head FROM durable.heads_of_keys(q.name, ARRAY[in_key], q.keeps_slots) f
+    SELECT * INTO head FROM durable.heads_among(runs, q.keeps_slots) f
     WHERE f.name = ANY (names) AND f.stage = ANY (stages) AND f.due_at <= durable.now()
     ORDER BY f.priority DESC, f.due_at LIMIT 1;
     IF FOUND AND durable.is_shard_open(head.id) AND durable.lock_shard(head.id) THEN
@@ -144,15 +159,15 @@ BEGIN
     END IF;
     IF was IS NULL THEN
         -- The key's heads are made due a microsecond from now, so that this statement does not try the key again.
-        PERFORM durable.store_key_heads(q, ARRAY[in_key], durable.now() + interval '1 microsecond');
+        PERFORM durable.store_key_heads(q, runs, durable.now() + interval '1 microsecond');
         RETURN;
     END IF;
     claim := durable.claim_locked(claimant, head.id, is_fresh, was, q);
     IF was = 'new' THEN
         PERFORM durable.spend_token('@' || q.name, '=' || in_key, q.key_rate);
     END IF;
-    IF room IS DISTINCT FROM 1 THEN
-        PERFORM durable.store_key_heads(q, ARRAY[in_key], NULL);
+    IF head.room IS DISTINCT FROM 1 THEN
+        PERFORM durable.store_key_heads(q, array_remove(runs, head), NULL);
     END IF;
 END $$;
 
@@ -168,6 +183,8 @@ DECLARE
     stages  text[];
     heads   durable.key_fronts[];
     head    durable.key_fronts;
+    ahead   durable.key_run[];
+    of_key  durable.key_run[];
     taken   record;
     claimed integer;
     misses  integer := 0;
@@ -195,8 +212,11 @@ BEGIN
                 GET DIAGNOSTICS claimed = ROW_COUNT;
                 CONTINUE WHEN claimed = 0;
                 heads := NULL;
+                -- A run that stops keeping its slot takes another of its key's, while its descendants still borrow the first.
+                ahead := CASE WHEN head.stage <> 'keeping' OR q.keeps_slots THEN ahead END;
             ELSE
-                taken := durable.claim_for_key(claimant, names, stages, q, head.limit_key, holders);
+                SELECT * INTO ahead, of_key FROM durable.take_key(q, head, least(most, room, 32)::integer, holders, ahead);
+                taken := durable.claim_for_key(claimant, names, stages, q, head.limit_key, of_key);
                 misses := misses + (taken.was IS NULL)::integer;
                 CONTINUE claiming WHEN taken.was IS NULL;
                 RETURN NEXT taken.claim;

@@ -97,32 +97,46 @@ END $$;
 CREATE OR REPLACE FUNCTION durable.room(q durable.queue_rules, holders bigint[]) RETURNS bigint LANGUAGE sql STABLE
 RETURN CASE WHEN q.concurrency IS NOT NULL THEN (durable.free_slots(q.concurrency, q.name, ARRAY[NULL::text], holders))[1] END;
 
--- The same for one limit key.
-CREATE OR REPLACE FUNCTION durable.room_of_key(q durable.queue_rules, in_key text, holders bigint[]) RETURNS bigint LANGUAGE sql STABLE
-RETURN CASE WHEN q.key_concurrency IS NOT NULL AND in_key IS NOT NULL THEN (durable.free_slots(q.key_concurrency, q.name, ARRAY[in_key], holders))[1] END;
-
 -- Whether all the slots of this limit key are taken.
 CREATE OR REPLACE FUNCTION durable.key_is_full(q durable.queue_rules, in_key text, holders bigint[]) RETURNS boolean LANGUAGE sql STABLE
-RETURN (durable.room_of_key(q, in_key, holders) <= 0) IS TRUE;
+RETURN CASE WHEN q.key_concurrency IS NULL OR in_key IS NULL THEN false
+            ELSE (durable.free_slots(q.key_concurrency, q.name, ARRAY[in_key], holders))[1] <= 0 END;
 
--- Deletes a limit key's changes and its rows in key_fronts. The caller holds the queue's lock. It then reads the key's runs and,
--- if the key has a free slot, calls store_key_heads.
-CREATE OR REPLACE FUNCTION durable.forget_key_heads(q durable.queue_rules, in_key text) RETURNS void LANGUAGE plpgsql AS $$
+-- Deletes a limit key's changes and its rows in key_fronts, and returns whether it had changes. The caller holds the queue's lock. It then
+-- calls read_keys and store_key_heads.
+CREATE OR REPLACE FUNCTION durable.forget_key_heads(q durable.queue_rules, in_key text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    DELETE FROM durable.key_changes WHERE queue = q.name AND limit_key = in_key;
-    DELETE FROM durable.key_fronts WHERE queue = q.name AND limit_key = in_key;
     IF NOT durable.has_all_shards() THEN
         PERFORM durable.note_keys_later(q.name);
     END IF;
+    DELETE FROM durable.key_fronts WHERE queue = q.name AND limit_key = in_key;
+    DELETE FROM durable.key_changes WHERE queue = q.name AND limit_key = in_key;
+    RETURN FOUND;
 END $$;
 
--- Inserts these limit keys' rows in key_fronts. No head is due before `earliest`.
-CREATE OR REPLACE FUNCTION durable.store_key_heads(q durable.queue_rules, keys text[], earliest timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+-- The first runs of those of these limit keys that have a free slot.
+CREATE OR REPLACE FUNCTION durable.read_keys(q durable.queue_rules, keys text[], holders bigint[]) RETURNS durable.key_run[] LANGUAGE plpgsql AS $$
+DECLARE
+    rooms     bigint[];
+    with_room text[] := keys;
+BEGIN
+    IF q.key_concurrency IS NOT NULL THEN
+        rooms := durable.free_slots(q.key_concurrency, q.name, keys, holders);
+        SELECT array_agg(key) INTO with_room FROM unnest(keys, rooms) AS w (key, room) WHERE room > 0;
+    END IF;
+    RETURN ARRAY(
+        SELECT ROW(r.*, rooms[array_position(keys COLLATE "C", limit_key)])::durable.key_run FROM durable.first_of_keys(q.name, with_room) r
+        WHERE with_room IS NOT NULL);
+END $$;
+
+-- Inserts the heads among these runs into key_fronts. None is due before `earliest`.
+CREATE OR REPLACE FUNCTION durable.store_key_heads(q durable.queue_rules, runs durable.key_run[], earliest timestamptz) RETURNS void
+LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO durable.key_fronts (name, queue, priority, stage, due_at, limit_key)
     SELECT name, q.name, priority, stage,
            greatest(due_at, earliest, CASE WHEN stage = 'new' THEN durable.next_token('@' || q.name, '=' || limit_key, q.key_rate) END), limit_key
-    FROM durable.heads_of_keys(q.name, keys, q.keeps_slots);
+    FROM durable.heads_among(runs, q.keeps_slots);
 END $$;
 
 -- Refreshes the heads of the limit keys in key_changes: a batch for each queue, the most urgent first. It skips a queue
@@ -159,12 +173,7 @@ BEGIN
         END LOOP;
         CONTINUE WHEN cardinality(keys) = 0;
         done := done + cardinality(keys);
-        IF q.key_concurrency IS NOT NULL THEN
-            keys := ARRAY(
-                SELECT key FROM unnest(keys, durable.free_slots(q.key_concurrency, q.name, keys, durable.holders_with(NULL))) AS w (key, free)
-                WHERE free > 0);
-        END IF;
-        PERFORM durable.store_key_heads(q, keys, NULL) WHERE cardinality(keys) > 0;
+        PERFORM durable.store_key_heads(q, durable.read_keys(q, keys, durable.holders_with(NULL)), NULL);
     END LOOP;
 END $$;
 

@@ -96,23 +96,26 @@ BEGIN
     RETURN heads;
 END $$;
 
--- The heads of these limit keys' ready queues, due or not. With `in_order`, one workflow's runs may not overtake
--- another's, so only a key's earliest head of each priority and stage is returned. A shard routine.
-CREATE OR REPLACE FUNCTION durable.heads_of_keys(in_queue text, keys text[], in_order boolean)
+-- The first two runs of each of these limit keys' ready queues, due or not. A shard routine.
+CREATE OR REPLACE FUNCTION durable.first_of_keys(in_queue text, keys text[])
 RETURNS TABLE (limit_key text, name text, priority smallint, stage text, due_at timestamptz, id text) LANGUAGE sql STABLE AS $$
-    SELECT in_key, heads.* FROM unnest(keys) AS in_key, LATERAL (
-        WITH RECURSIVE front (name, priority, stage, due_at, id) AS (
-            SELECT '' COLLATE "C", 0::smallint, '' COLLATE "C", NULL::timestamptz, NULL COLLATE "C"
-            UNION ALL
-            SELECT following.* FROM front f, LATERAL (
-                SELECT name, priority, stage, due_at, id FROM durable.keyed_runs r
-                WHERE queue = in_queue AND limit_key = in_key AND (name, priority, stage) > (f.name, f.priority, f.stage)
-                ORDER BY name, priority, stage, due_at LIMIT 1
-            ) AS following
-        )
-        SELECT DISTINCT ON (priority, stage, CASE WHEN NOT in_order THEN name END) * FROM front WHERE id IS NOT NULL
-        ORDER BY priority, stage, CASE WHEN NOT in_order THEN name END, due_at
-    ) AS heads
+    WITH RECURSIVE front (limit_key, name, priority, stage, due_at, id) AS (
+        SELECT unnest(keys) COLLATE "C", '' COLLATE "C", 0::smallint, '' COLLATE "C", NULL::timestamptz, NULL COLLATE "C"
+        UNION
+        SELECT f.limit_key, following.* FROM front f, LATERAL (
+            SELECT name, priority, stage, due_at, id FROM durable.keyed_runs r
+            WHERE queue = in_queue AND limit_key = f.limit_key AND (name, priority, stage) > (f.name, f.priority, f.stage)
+            ORDER BY name, priority, stage, due_at LIMIT 2
+        ) AS following
+    )
+    SELECT * FROM front WHERE id IS NOT NULL
+$$;
+
+-- The heads among these runs of limit keys. With `in_order`, one workflow's runs may not overtake another's, so only a key's earliest
+-- head of each priority and stage counts.
+CREATE OR REPLACE FUNCTION durable.heads_among(runs durable.key_run[], in_order boolean) RETURNS SETOF durable.key_run LANGUAGE sql IMMUTABLE AS $$
+    SELECT DISTINCT ON (limit_key, priority, stage, CASE WHEN NOT in_order THEN name END) limit_key, name, priority, stage, due_at, id, room
+    FROM unnest(runs) WITH ORDINALITY ORDER BY limit_key, priority, stage, CASE WHEN NOT in_order THEN name END, due_at, ordinality
 $$;
 
 -- A run that leaves a ready queue leaves a dead index entry before the head. The entry stays until a vacuum, and for as

@@ -21,8 +21,8 @@ BEGIN
 END $$;
 
 -- The same for a batch of tx steps. `held_ids` has the runs' ids in hexadecimal, between commas. This waits for no run: if some are locked
--- or lost, it fails with their tokens as the detail.
-CREATE OR REPLACE FUNCTION durable.begin_tx_batch(held_ids text, tokens bigint[], worker_mark bigint, own_mark bigint)
+-- or lost, it fails with their tokens as the detail. `lock_wait` is the `lock_timeout` for the rest of the transaction.
+CREATE OR REPLACE FUNCTION durable.begin_tx_batch(held_ids text, tokens bigint[], worker_mark bigint, own_mark bigint, lock_wait text)
 RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off AS $$
@@ -38,6 +38,25 @@ BEGIN
         RAISE EXCEPTION 'some runs of the batch are locked, or no longer held by this worker' USING ERRCODE = 'DR001',
             DETAIL = (SELECT string_agg(token::text, ',') FROM unnest(tokens) AS token WHERE token <> ALL (held));
     END IF;
+    PERFORM durable.set_everywhere('lock_timeout', lock_wait);
+END $$;
+
+-- Inserts the checkpoints of a batch whose runs begin_tx_batch has fenced, and returns counts that add up to how many were new.
+-- A shard routine.
+CREATE OR REPLACE FUNCTION durable.store_batched(
+    ids text[], run_ids uuid[], builds text[], keys text[], attempts integer[], took interval[], numbers bigint[], outputs text[],
+    fingerprints bigint[], seens bigint[]
+) RETURNS SETOF bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    stamp   timestamptz := durable.now();
+    written bigint;
+BEGIN
+    INSERT INTO durable.checkpoints (workflow_id, run_id, build, key, attempt, started_at, recorded_at, number, output, fingerprint, seen)
+    SELECT unnest(ids), unnest(run_ids), unnest(builds), unnest(keys), unnest(attempts), stamp - unnest(took), stamp, unnest(numbers),
+           unnest(outputs)::jsonb, unnest(fingerprints), unnest(seens)
+    ON CONFLICT DO NOTHING;
+    GET DIAGNOSTICS written = ROW_COUNT;
+    RETURN NEXT written;
 END $$;
 
 -- What workers of format 1 call. Up to Postgres 16, each CALL with other literals is a new entry in pg_stat_statements.

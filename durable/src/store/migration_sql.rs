@@ -92,7 +92,7 @@ const ROUTINES: &[&str] = files!("routines":
 
 /// On a distributed schema, these are applied after the others, and replace some of them.
 const CITUS_ROUTINES: &[&str] =
-    files!("citus/routines": shards, hooks, claim, routes, copies, routing, queries, settings, nodes);
+    files!("citus/routines": shards, guards, hooks, claim, routes, copies, routing, queries, settings, nodes);
 
 /// A statement of PL/pgSQL, for a transaction that runs DDL.
 pub(super) const NARROW_SEARCH_PATH: &str = include_str!("../../sql/migrate/narrow_search_path.sql");

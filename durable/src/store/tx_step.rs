@@ -1,15 +1,13 @@
 //! The statements around a tx step's body, on the step's own connection.
 
+use std::time::Duration;
+
 use sqlx::postgres::PgDatabaseError;
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgTransaction};
 
 use super::columns::Columns;
 use super::{Schema, StepWrite, interval, sqlstate};
 use crate::model::{Fence, Isolation};
-
-/// A batch that waits longer for a lock is divided, so that one call cannot hold up the others. It is also how two batches that lock the
-/// same rows in different orders settle, long before Postgres would look for a deadlock.
-const LONGEST_BATCH_LOCK_WAIT: &str = "100ms";
 
 /// The checkpoint of one call in a batch.
 pub(crate) struct BatchedCheckpoint<'a> {
@@ -76,21 +74,19 @@ pub(crate) async fn begin<'c>(
     begin_with(connection, schema, isolation, &fenced).await
 }
 
-/// The same for a batch of steps of these runs, which are one worker's. If it waits for any lock for `LONGEST_BATCH_LOCK_WAIT`, it fails.
+/// The same for a batch of steps of these runs, which are one worker's. If it waits for any lock for `lock_wait`, it fails.
 pub(crate) async fn begin_batch<'c>(
     connection: &'c mut PgConnection,
     schema: &Schema,
     fences: &[&Fence],
     isolation: Isolation,
     tag: i64,
+    lock_wait: Duration,
 ) -> sqlx::Result<PgTransaction<'c>> {
     let ids = fences.iter().map(|fence| hex(&fence.id)).collect::<Vec<_>>().join(",");
     let tokens = fences.iter().map(|fence| fence.token.to_string()).collect::<Vec<_>>().join(",");
-    let worker = fences.first().map_or(0, |fence| fence.worker);
-    let fenced = format!(
-        "SET LOCAL lock_timeout = '{LONGEST_BATCH_LOCK_WAIT}';
-         SELECT {schema}.begin_tx_batch('{ids}', '{{{tokens}}}', '{worker}', '{tag}')"
-    );
+    let (worker, millis) = (fences.first().map_or(0, |fence| fence.worker), lock_wait.as_millis());
+    let fenced = format!("SELECT {schema}.begin_tx_batch('{ids}', '{{{tokens}}}', '{worker}', '{tag}', '{millis}ms')");
     begin_with(connection, schema, isolation, &fenced).await
 }
 
@@ -172,13 +168,7 @@ pub(crate) async fn record_batch(
     all: &[BatchedCheckpoint<'_>],
 ) -> sqlx::Result<bool> {
     let sql = "
-        INSERT INTO durable.checkpoints
-            (workflow_id, run_id, build, key, attempt, started_at, recorded_at, number, output, fingerprint, seen)
-        SELECT id, run_id, build, key, attempt, moment - took, moment, number, output::jsonb, fingerprint, seen
-        FROM durable.allow_commit('durable_tx_step', true), durable.now() AS moment,
-             unnest($1::text[], $2::uuid[], $3::text[], $4::text[], $5::integer[], $6::interval[], $7::bigint[], $8::text[], $9::bigint[], $10::bigint[])
-                 AS w (id, run_id, build, key, attempt, took, number, output, fingerprint, seen)
-        ON CONFLICT DO NOTHING";
+        SELECT written FROM durable.allow_commit('durable_tx_step', true), durable.store_batched($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) AS written";
     let mut columns = Columns::default();
     columns.add(all, |it| it.step.fence.id.as_str())?;
     columns.add(all, |it| it.step.fence.run_id)?;
@@ -190,8 +180,8 @@ pub(crate) async fn record_batch(
     columns.add(all, |it| it.output)?;
     columns.add(all, |it| it.fingerprint)?;
     columns.add(all, |it| it.step.seen)?;
-    let done = sqlx::query_with(schema.sql(sql), columns.into_arguments()).execute(tx).await?;
-    Ok(done.rows_affected() == all.len() as u64)
+    let written: Vec<i64> = sqlx::query_scalar_with(schema.sql(sql), columns.into_arguments()).fetch_all(tx).await?;
+    Ok(written.iter().sum::<i64>() == all.len() as i64)
 }
 
 /// Checks, before a rollback, that this is still the fenced transaction and that none of its statements has failed. If

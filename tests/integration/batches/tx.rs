@@ -117,6 +117,40 @@ async fn touch(tx: &mut PgConnection, rows: &[i32]) -> sqlx::Result<Vec<()>> {
         .map(|_| vec![(); rows.len()])
 }
 
+/// Each batch has the lock for longer than the next would wait for it at first.
+#[tokio::test]
+async fn slow_batches_that_need_the_same_lock_stay_batches() {
+    #[tx_step(batch = 64)]
+    async fn slow(
+        tx: &mut PgConnection,
+        #[state] batches: &Batches,
+        #[attempt] attempts: &[Attempt],
+        calls: &[u8],
+    ) -> sqlx::Result<Vec<()>> {
+        tx.execute("SELECT pg_advisory_xact_lock(1); SELECT pg_sleep(0.14)").await?;
+        batches.note(attempts);
+        Ok(vec![(); calls.len()])
+    }
+    #[workflow]
+    async fn repeater(cx: &mut Ctx<'_>, group: Group) -> Result<(), Failure> {
+        group.gather().await;
+        for round in 0..12 {
+            slow(cx, round).await?;
+        }
+        Ok(())
+    }
+    let world = World::new().await;
+    let (engine, batches) = launch(world.engine().register::<repeater>()).await;
+    // The second group makes its first calls while the first has the lock.
+    for (prefix, group) in [("a", Group::of(4)), ("b", Group::of(4))] {
+        let starts = (0..4).map(|n| repeater::start(&engine, format!("{prefix}{n}"), group.clone()));
+        engine.start_all(starts).await.unwrap();
+        world.until_any("pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'").await;
+    }
+    world.until_completed(8).await;
+    assert!(batches.all().len() < 8 * 12 / 2, "{:?}", batches.sizes());
+}
+
 #[tokio::test]
 async fn a_call_that_waits_for_a_lock_times_out_alone() {
     #[workflow]

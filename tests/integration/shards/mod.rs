@@ -115,6 +115,51 @@ async fn runs_are_claimed_by_priority_and_age_across_shards_and_queues_and_past_
 }
 
 #[tokio::test]
+async fn one_claim_takes_the_runs_of_many_limit_keys_in_order_and_within_their_limits() {
+    let cluster = Sharded::new().await;
+    let (world, client, mut rng) =
+        (&cluster.world, cluster.engine().launch().await.unwrap(), fastrand::Rng::with_seed(1));
+    for limit in [1, 3] {
+        let queue = format!("q{limit}");
+        client.declare(durable::Queue::new(&queue).concurrency_per_key(limit)).await.unwrap();
+        // Some keys have many runs, and there are more keys than a claim reads at once.
+        let mut runs: Vec<_> = (0..150).map(|n| (-rng.i8(0..2), n, rng.u8(..50).min(rng.u8(..100)))).collect();
+        let start = |&(rank, n, key): &(i8, u8, u8)| {
+            script::start(&client, format!("{queue}.{n}"), "a".to_owned()).queue(&queue).priority(-rank).limit_key(key)
+        };
+        client.start_all(runs.iter().map(start)).await.unwrap();
+        runs.sort();
+        let mut taken = [0; 50];
+        runs.retain(|&(.., key)| {
+            taken[usize::from(key)] += 1;
+            taken[usize::from(key)] <= limit
+        });
+        let claimed =
+            world.texts("SELECT id FROM durable.claim_runs(1, '{script}', NULL, 150) WHERE id IS NOT NULL").await;
+        assert_eq!(claimed, runs.iter().map(|(_, n, _)| format!("{queue}.{n}")).collect::<Vec<_>>());
+    }
+}
+
+#[tokio::test]
+async fn a_limit_key_that_has_changed_since_it_was_read_ahead_is_read_again() {
+    let cluster = Sharded::new().await;
+    let (world, client) = (&cluster.world, cluster.engine().launch().await.unwrap());
+    let start = async |id: &str| drop(script::start(&client, id, "a".to_owned()).limit_key("k").await.unwrap());
+    start("early").await;
+    world.sql("SELECT durable.line_up_keys()").await;
+    let read = "SELECT durable.read_keys(durable.lock_queue('default'), '{k}', NULL)::text";
+    let take = format!(
+        "SELECT (unnest(runs)).id
+         FROM durable.take_key(durable.lock_queue('default'), ('script', 'default', 0::smallint, 'new', now(), 'k'), 1, NULL, '{}') ORDER BY 1",
+        world.texts(read).await[0]
+    );
+    start("late").await;
+    assert_eq!(world.texts(&take).await, ["early", "late"]);
+    // That has deleted the change, so now what was read ahead stands.
+    assert_eq!(world.texts(&take).await, ["early"]);
+}
+
+#[tokio::test]
 async fn a_node_refuses_a_shard_that_is_moving_or_has_moved_and_the_engine_follows_it() {
     let cluster = Sharded::new().await;
     let (world, node) = (&cluster.world, cluster.nodes[0].pool());

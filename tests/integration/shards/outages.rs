@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use durable::admin::{Action, Filter, Operator, Verdict};
-use durable::{Builder, Queue, Status};
+use durable::{Builder, Overlap, Queue, Status};
 use support::shards::{Sharded, ids_on};
-use support::{World, cancellation, eventually, soon, until_status};
+use support::{World, cancellation, eventually, failure, soon, until_status};
 
 use crate::admin::{WORD, errand};
 use crate::assert_has;
@@ -119,4 +119,45 @@ async fn a_node_that_is_down_stops_only_its_own_runs() {
         let builder = || cluster.engine().connect_to_nodes(connects);
         only_its_own_runs_wait(&cluster.world, builder, async |is_down| cluster.set_down(2, is_down).await).await;
     }
+}
+
+/// These runs are on the node that stays up, or belong to no node. The same test runs on Citus.
+pub async fn what_needs_it_is_put_off(world: &World, builder: Builder, set_down: impl AsyncFn(bool)) {
+    let [parent, failing, bystander] = ids_on(world, 1, "up").await;
+    let worker = builder.register::<errand>().concurrency(1).stall_after(Duration::from_millis(100));
+    let worker = worker.launch().await.unwrap();
+    let start = async |id: &str, plan: &str| errand::start(&worker, id, plan.to_owned()).await.unwrap();
+    // A child's id is random, so one of this many belongs on the node 2.
+    let parent = start(&parent, &format!("receive{}", " child:a".repeat(30))).await;
+    let failing = start(&failing, "undoable child:a ready receive fail:late").await;
+    world.until_effect(failing.id(), "ready").await;
+
+    set_down(true).await;
+    eventually(async || worker.admin().nodes_down().len() == 1).await;
+    let ticks = errand::schedule("s", "a".to_owned()).every(Duration::from_secs(1)).overlap(Overlap::Skip);
+    worker.declare(ticks).await.unwrap();
+    world.until_any("durable.schedules WHERE next_at < durable.now()").await;
+    for run in [&parent, &failing] {
+        run.signal(WORD, "word".to_owned()).await.unwrap();
+    }
+    world
+        .until_any(&format!("durable.runs WHERE id = '{}' AND status = 'queued' AND due_at > now()", failing.id()))
+        .await;
+    assert_eq!(soon(start(&bystander, "a").await.result()).await.unwrap(), "a");
+    assert_eq!(world.times(failing.id(), "undo").await, 0);
+    let runs = worker.admin().list(&Filter::new(), 100, None).await.unwrap().runs;
+    assert!(runs.iter().all(|run| run.status != Status::Stalled && !run.id.starts_with("s@")), "{runs:?}");
+
+    set_down(false).await;
+    assert_eq!(soon(parent.result()).await.unwrap(), format!("word{}", " a".repeat(30)));
+    assert_has!(failure(&failing).await, "late");
+    assert_eq!(world.times(failing.id(), "undo").await, 1);
+    world.until_any("durable.workflows WHERE schedule = 's' AND status = 'completed'").await;
+}
+
+#[tokio::test]
+async fn what_needs_a_node_that_is_down_keeps_no_slot_and_goes_on_by_itself() {
+    let cluster = Sharded::new().await;
+    what_needs_it_is_put_off(&cluster.world, cluster.engine(), async |is_down| cluster.set_down(2, is_down).await)
+        .await;
 }

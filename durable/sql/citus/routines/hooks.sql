@@ -112,7 +112,7 @@ BEGIN
     RETURN true;
 END $$;
 
--- For the rest of the transaction. Citus passes it on to the nodes only from a function that a function's query calls.
+-- Citus passes a setting on to the nodes only from a function that a function's query calls.
 CREATE OR REPLACE FUNCTION durable.set_everywhere(setting text, value text) RETURNS void
 LANGUAGE plpgsql SET citus.propagate_set_commands = 'local' AS $$
 BEGIN

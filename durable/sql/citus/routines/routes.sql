@@ -15,6 +15,7 @@ RETURNS TABLE (name text, route text, arrays integer, is_settled boolean, merge 
     ('store_children',       'by id',        2, false, NULL),
     ('store_ticks',          'by id',        3, false, NULL),
     ('store_checkpoints',    'by id',       14, false, NULL),
+    ('store_batched',        'by id',       10, false, NULL),
     ('write_attempts',       'by id',        9, false, NULL),
     ('store_releases',       'by id',        8, false, NULL),
     ('store_results',        'by id',        6, false, NULL),
@@ -29,9 +30,7 @@ RETURNS TABLE (name text, route text, arrays integer, is_settled boolean, merge 
 
     ('due_runs',             'every shard',  0, false, NULL),
     ('plain_heads',          'every shard',  0, false, 'SELECT name, queue, priority, stage, min(due_at) FROM found GROUP BY 1, 2, 3, 4'),
-    ('heads_of_keys',        'every shard',  0, true,  $$
-        SELECT DISTINCT ON (limit_key, priority, stage, CASE WHEN NOT in_order THEN name END) * FROM found
-        ORDER BY limit_key, priority, stage, CASE WHEN NOT in_order THEN name END, due_at $$),
+    ('first_of_keys',        'every shard',  0, true,  NULL),
     ('keys_of_queue',        'every shard',  0, true,  'SELECT DISTINCT * FROM found'),
     ('slots_taken',          'every shard',  0, true,  NULL),
     ('children_after',       'every shard',  0, true,  'SELECT * FROM found ORDER BY id COLLATE "C" LIMIT most'),

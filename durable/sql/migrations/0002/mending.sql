@@ -4,6 +4,6 @@ DO $$
 BEGIN
     IF to_regproc('durable.claim_runs') IS NOT NULL THEN
         DROP FUNCTION IF EXISTS durable.records_before, durable.fork_run, durable.refuse_if_forked, durable.retry_children, durable.take_action,
-            durable.take_runs, durable.lock_misfits, durable.verdicts, durable.fronts_of_key, durable.line_up_key;
+            durable.take_runs, durable.lock_misfits, durable.verdicts, durable.fronts_of_key, durable.line_up_key, durable.claim_for_key;
     END IF;
 END $$;

@@ -1,11 +1,16 @@
 -- What the shard routines need. ../../README.md says what those are.
 
--- A child that is to be started.
 DO $$
 BEGIN
+    -- A child that is to be started.
     CREATE TYPE durable.new_child AS (
         name text, queue text, limit_key text, priority smallint, slot_of uuid, parent_id text, parent_origin uuid, tie text,
         created_at timestamptz, trace text, tags jsonb, input text
+    );
+    -- A run at the front of one of a limit key's ready queues, and how many of that key's slots are free.
+    CREATE TYPE durable.key_run AS (
+        limit_key text COLLATE "C", name text COLLATE "C", priority smallint, stage text COLLATE "C", due_at timestamptz, id text COLLATE "C",
+        room bigint
     );
 END $$;
 

@@ -7,6 +7,7 @@
 //! code for ordinary steps then finds out whose fault it is, counts it and records it.
 
 mod plain;
+mod turns;
 mod tx;
 
 use std::any::TypeId;
@@ -17,9 +18,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
+pub(super) use turns::Turn;
+use turns::Turns;
 
 use super::Lease;
 use super::pass::Pass;
@@ -32,13 +35,8 @@ use crate::telemetry::trace;
 use crate::workflow::controls::Moment;
 use crate::workflow::{ActiveRun, BatchedCall, Environment, ExecutionFacts, MayBegin, Report};
 
-/// The longest that the next batch waits for the one before. Batches that take turns cannot deadlock each other.
-const LONGEST_TURN: Duration = Duration::from_millis(25);
 /// How often a batch that is taking long looks whether its calls are still wanted.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-
-/// The next batch of the step waits while this lives.
-pub(super) struct Turn(#[expect(dead_code, reason = "dropping it is the signal")] oneshot::Sender<()>);
 
 /// What has become of a call.
 pub(super) struct Answer {
@@ -112,12 +110,15 @@ pub(super) struct Batcher {
     queues: Mutex<HashMap<QueueKey, VecDeque<Call>>>,
     /// Held while a batch numbers its calls, so that two batches are in the same order in every run. Each might otherwise wait for the other.
     numbering: Mutex<()>,
+    /// These outlast the queues, which come and go while batches are under way.
+    turns: Mutex<HashMap<TypeId, Arc<Turns>>>,
 }
 
 /// What the batches of one queue share.
 struct Queue {
     batcher: Arc<Batcher>,
     key: QueueKey,
+    turns: Arc<Turns>,
     spec: Spec,
     environment: Arc<Environment>,
     lease: Arc<Lease>,
@@ -166,6 +167,7 @@ pub(super) fn submit(
             let queue = Queue {
                 batcher: batcher.clone(),
                 key: vacant.key().clone(),
+                turns: batcher.turns.lock().entry(batched.step).or_default().clone(),
                 spec: spec.clone(),
                 environment: run.environment.clone(),
                 lease: pass.lease.clone(),
@@ -193,15 +195,15 @@ impl Queue {
                 tokio::task::yield_now().await;
             }
             let Some(mut calls) = self.take(most) else { return };
-            let (turn, over) = oneshot::channel();
+            let (turn, next_turn) = self.turns.begin();
             if calls.len() > 1 {
                 calls[0].reusable = None;
-                self.clone().spawn(calls, Turn(turn));
+                self.clone().spawn(calls, turn);
             } else if let Some(call) = calls.pop() {
-                call.answer(Verdict::Alone(Some(Turn(turn))), None);
+                call.answer(Verdict::Alone(Some(turn)), None);
             }
             if self.spec.isolation.is_some() || self.len() < most {
-                let _ = timeout(LONGEST_TURN, over).await;
+                next_turn.await;
             }
         }
     }
@@ -225,7 +227,7 @@ impl Queue {
         let (span, lost) = (trace::batch_span(self.spec.name, calls.len()), self.lease.lost.clone());
         let work = self.environment.encoding.keys.clone().apply_to(async move {
             match self.spec.isolation {
-                Some(isolation) => self.commit_all(tx::independent(calls), isolation, Some(turn)).await,
+                Some(isolation) => self.commit_all(tx::independent(calls), isolation, turn.lock_wait, Some(turn)).await,
                 None => self.run_all(calls, turn).await,
             }
         });

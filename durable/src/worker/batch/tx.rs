@@ -10,6 +10,7 @@ use sqlx::{Connection, PgConnection, PgTransaction};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::turns::{LONGEST_LOCK_WAIT, USUAL_LOCK_WAIT};
 use super::{Call, Queue, Turn, Verdict, unless_crashed, until};
 use crate::model::{Interruption, Isolation};
 use crate::store::tx_step::{self, BatchedCheckpoint};
@@ -72,13 +73,20 @@ fn is_same_run(a: &Call, b: &Call) -> bool {
 
 impl Queue {
     /// Answers every call: with its committed result if it can be had in a batch, and otherwise by sending the call back.
-    pub(super) async fn commit_all(&self, calls: Vec<Call>, isolation: Isolation, turn: Option<Turn>) {
+    pub(super) async fn commit_all(
+        &self,
+        calls: Vec<Call>,
+        isolation: Isolation,
+        lock_wait: Duration,
+        turn: Option<Turn>,
+    ) {
         let Some(mut calls) = self.ready_to_begin(calls) else { return };
         let (progress, numbers) = (Arc::new(TxProgress::new(self.lease.next_tag())), Mutex::new(Vec::new()));
         let is_unwanted = |call: &Call| call.is_dropped() || call.run.replay.wait_summary().is_terminating;
+        let (has_turn, overlaps, began) = (turn.is_some(), turn.as_ref().is_some_and(|it| it.overlaps), Instant::now());
         let tried = tokio::select! {
             biased;
-            tried = self.transact(&calls, isolation, &progress, &numbers, turn) => tried,
+            tried = self.transact(&calls, isolation, lock_wait, &progress, &numbers, turn) => tried,
             () = until(|| calls.iter().any(is_unwanted)) => Err(Setback::Changed),
         };
         progress.reusable.lock().take();
@@ -95,8 +103,16 @@ impl Queue {
         let can_divide = is_over && numbers.is_empty();
         let setback = match tried {
             Ok(outputs) => {
+                if has_turn {
+                    self.turns.note_commit(began.elapsed());
+                }
                 let answer = |(call, json): (Call, _)| call.answer(Verdict::Ended(Report::Committed(json)), None);
                 return calls.into_iter().zip(outputs).for_each(answer);
+            }
+            // It may only have waited for the batch before it.
+            Err(Setback::Failed { has_waited: true }) if can_divide && overlaps && lock_wait < LONGEST_LOCK_WAIT => {
+                self.turns.lengthen();
+                return Box::pin(self.commit_all(calls, isolation, LONGEST_LOCK_WAIT, None)).await;
             }
             // Only a supervisor can settle a number that is in doubt, or go on trying to end a transaction.
             Err(Setback::Failed { has_waited }) if can_divide => {
@@ -117,8 +133,8 @@ impl Queue {
     }
 
     async fn divide(&self, mut calls: Vec<Call>, isolation: Isolation, at_once: bool) {
-        let second = Box::pin(self.commit_all(calls.split_off(calls.len() / 2), isolation, None));
-        let first = Box::pin(self.commit_all(calls, isolation, None));
+        let second = Box::pin(self.commit_all(calls.split_off(calls.len() / 2), isolation, USUAL_LOCK_WAIT, None));
+        let first = Box::pin(self.commit_all(calls, isolation, USUAL_LOCK_WAIT, None));
         if at_once {
             join(first, second).await;
         } else {
@@ -144,6 +160,7 @@ impl Queue {
         &self,
         calls: &[Call],
         isolation: Isolation,
+        lock_wait: Duration,
         progress: &Arc<TxProgress>,
         numbers: &Mutex<Vec<Option<i64>>>,
         turn: Option<Turn>,
@@ -159,9 +176,8 @@ impl Queue {
         progress.set_open(true);
         let transaction = async {
             let fences: Vec<_> = calls.chunk_by(is_same_run).map(|calls| &*calls[0].run.fence).collect();
-            let mut tx =
-                tx_step::begin_batch(connection, &self.environment.store.schema, &fences, isolation, progress.tag)
-                    .await?;
+            let schema = &self.environment.store.schema;
+            let mut tx = tx_step::begin_batch(connection, schema, &fences, isolation, progress.tag, lock_wait).await?;
             let written = self.write(calls, &mut tx, numbers).await;
             drop(turn);
             let ended = match written {
