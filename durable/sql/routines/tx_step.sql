@@ -32,13 +32,13 @@ DECLARE
     -- these waits for the batch instead of ending it.
     marks     bigint[] := ARRAY(SELECT durable.mark_of(id) FROM unnest(ids[:32]) AS id);
     is_tagged boolean := durable.begin_marked(ARRAY[worker_mark, own_mark] || marks) IS NOT NULL;
+    is_timed  boolean := durable.set_everywhere('lock_timeout', lock_wait) IS NOT NULL;
     held      bigint[] := durable.hold_runs(ids, tokens);
 BEGIN
     IF cardinality(held) < cardinality(tokens) THEN
         RAISE EXCEPTION 'some runs of the batch are locked, or no longer held by this worker' USING ERRCODE = 'DR001',
             DETAIL = (SELECT string_agg(token::text, ',') FROM unnest(tokens) AS token WHERE token <> ALL (held));
     END IF;
-    PERFORM durable.set_everywhere('lock_timeout', lock_wait);
 END $$;
 
 -- Inserts the checkpoints of a batch whose runs begin_tx_batch has fenced, and returns counts that add up to how many were new.

@@ -4,13 +4,14 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{join, join_all};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join, join_all};
 use parking_lot::Mutex;
 use sqlx::{Connection, PgConnection, PgTransaction};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::turns::{LONGEST_LOCK_WAIT, USUAL_LOCK_WAIT};
+use super::turns::{LONG_LOCK_WAIT, USUAL_LOCK_WAIT};
 use super::{Call, Queue, Turn, Verdict, unless_crashed, until};
 use crate::model::{Interruption, Isolation};
 use crate::store::tx_step::{self, BatchedCheckpoint};
@@ -27,8 +28,8 @@ const MOST_BYTES: usize = 8 << 20;
 
 /// Why a transaction did not commit, or may not have.
 enum Setback {
-    /// The body failed. If it had to wait, the halves must not wait for each other too.
-    Failed { has_waited: bool },
+    /// The body failed, because of this if it was interrupted.
+    Failed(Option<Interruption>),
     /// It has run out of time, and has been left open.
     TimedOut,
     /// The runs with these tokens cannot take part. They may have been lost, or have dropped a call or stopped polling it.
@@ -83,7 +84,7 @@ impl Queue {
         let Some(mut calls) = self.ready_to_begin(calls) else { return };
         let (progress, numbers) = (Arc::new(TxProgress::new(self.lease.next_tag())), Mutex::new(Vec::new()));
         let is_unwanted = |call: &Call| call.is_dropped() || call.run.replay.wait_summary().is_terminating;
-        let (has_turn, overlaps, began) = (turn.is_some(), turn.as_ref().is_some_and(|it| it.overlaps), Instant::now());
+        let overlaps = turn.as_ref().is_some_and(|turn| turn.overlaps);
         let tried = tokio::select! {
             biased;
             tried = self.transact(&calls, isolation, lock_wait, &progress, &numbers, turn) => tried,
@@ -103,22 +104,27 @@ impl Queue {
         let can_divide = is_over && numbers.is_empty();
         let setback = match tried {
             Ok(outputs) => {
-                if has_turn {
-                    self.turns.note_commit(began.elapsed());
-                }
                 let answer = |(call, json): (Call, _)| call.answer(Verdict::Ended(Report::Committed(json)), None);
                 return calls.into_iter().zip(outputs).for_each(answer);
             }
-            // It may only have waited for the batch before it.
-            Err(Setback::Failed { has_waited: true }) if can_divide && overlaps && lock_wait < LONGEST_LOCK_WAIT => {
-                self.turns.lengthen();
-                return Box::pin(self.commit_all(calls, isolation, LONGEST_LOCK_WAIT, None)).await;
-            }
             // Only a supervisor can settle a number that is in doubt, or go on trying to end a transaction.
-            Err(Setback::Failed { has_waited }) if can_divide => {
-                return self.divide(calls, isolation, has_waited).await;
+            Err(setback) if !can_divide => setback,
+            // It may only have waited for the batch before it.
+            Err(Setback::Failed(Some(Interruption::LockTimeout))) if overlaps && lock_wait < LONG_LOCK_WAIT => {
+                self.turns.lengthen();
+                return Box::pin(self.commit_all(calls, isolation, LONG_LOCK_WAIT, None)).await;
             }
-            Err(Setback::TimedOut) if can_divide => return self.divide(calls, isolation, true).await,
+            // It had to wait, so the halves must not wait for each other too.
+            Err(
+                Setback::Failed(Some(Interruption::LockTimeout | Interruption::StatementTimeout)) | Setback::TimedOut,
+            ) => {
+                let [first, second] = self.halves(calls, isolation, USUAL_LOCK_WAIT);
+                return join(first, second).map(drop).await;
+            }
+            Err(Setback::Failed(_)) => {
+                let [first, second] = self.halves(calls, isolation, lock_wait);
+                return first.then(|()| second).await;
+            }
             Err(setback) => setback,
         };
         for call in calls {
@@ -132,15 +138,9 @@ impl Queue {
         }
     }
 
-    async fn divide(&self, mut calls: Vec<Call>, isolation: Isolation, at_once: bool) {
-        let second = Box::pin(self.commit_all(calls.split_off(calls.len() / 2), isolation, USUAL_LOCK_WAIT, None));
-        let first = Box::pin(self.commit_all(calls, isolation, USUAL_LOCK_WAIT, None));
-        if at_once {
-            join(first, second).await;
-        } else {
-            first.await;
-            second.await;
-        }
+    fn halves(&self, mut calls: Vec<Call>, isolation: Isolation, lock_wait: Duration) -> [BoxFuture<'_, ()>; 2] {
+        let second = calls.split_off(calls.len() / 2);
+        [calls, second].map(|half| self.commit_all(half, isolation, lock_wait, None).boxed())
     }
 
     /// Returns whether the transaction with this tag is known to be over.
@@ -228,26 +228,23 @@ impl Queue {
         let body = run_batch(&self.environment, &batched, &attempts, Some(tx), &phase);
         let ended = timeout(self.spec.timeout.unwrap_or(Duration::MAX), body).await.map_err(|_| Setback::TimedOut)?;
         unless_crashed(calls, Moment::AfterEffect).await;
-        let has_waited = match ended {
+        let interruption = match ended {
             Ok(reports) => {
                 let output = |report| if let Report::Returned(json) = report { Some(json) } else { None };
                 let outputs: Option<Vec<Arc<str>>> = reports.into_iter().map(output).collect();
                 match outputs.filter(|all| all.iter().map(|json| json.len()).sum::<usize>() <= MOST_BYTES) {
                     Some(outputs) => return Ok(outputs),
-                    None => false,
+                    None => None,
                 }
             }
             Err(failed) => {
                 tracing::debug!(failure = ?failed.failure.message(), "a batch failed, and is divided");
-                matches!(
-                    failed.failure.interruption(),
-                    Some(Interruption::LockTimeout | Interruption::StatementTimeout)
-                )
+                failed.failure.interruption()
             }
         };
         match tx_step::check(tx).await {
             Err(error) if !tx_step::was_aborted(&error) => Err(error.into()),
-            _ => Err(Setback::Failed { has_waited }),
+            _ => Err(Setback::Failed(interruption)),
         }
     }
 
