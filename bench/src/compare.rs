@@ -92,10 +92,10 @@ pub enum Engine {
 }
 
 /// What all the measurements have in common.
-struct Conditions {
-    time: Duration,
-    proxy: Option<Proxy>,
-    has_latency: bool,
+pub struct Conditions {
+    pub time: Duration,
+    pub proxy: Option<Proxy>,
+    pub has_latency: bool,
 }
 
 pub struct Measured {
@@ -146,7 +146,7 @@ pub async fn run(Options { workloads, engines, rounds, seconds, delay, latency }
 }
 
 /// `None` if the engine cannot do it.
-async fn measure<C: Contender>(workload: Workload, conditions: &Conditions) -> Result<Option<Measured>> {
+pub async fn measure<C: Contender>(workload: Workload, conditions: &Conditions) -> Result<Option<Measured>> {
     if workload.deposits().is_some() && !C::HAS_TX_STEPS {
         return Ok(None);
     }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use durable::{Ctx, Engine, Failure, step, tx_step, workflow};
 
-use super::{Contender, DEPOSIT, Deposits, any_account, last_body, step_body};
+use super::{BATCH_OF_DEPOSITS, Contender, DEPOSIT, Deposits, any_account, last_body, step_body};
 use crate::stage::pool;
 
 #[step]
@@ -42,11 +42,8 @@ async fn deposit(tx: &mut sqlx::PgConnection, accounts: i32) -> sqlx::Result<()>
 /// Each call says among how many accounts to pick its own.
 #[tx_step(batch = 256)]
 async fn deposit_batched(tx: &mut sqlx::PgConnection, calls: &[i32]) -> sqlx::Result<Vec<()>> {
-    let sql = "
-        UPDATE public.accounts SET cents = cents + deposits.amount
-        FROM (SELECT id, count(*) AS amount FROM unnest($1::integer[]) AS id GROUP BY id) AS deposits WHERE accounts.id = deposits.id";
     let accounts: Vec<i32> = calls.iter().copied().map(any_account).collect();
-    sqlx::query(sql).bind(accounts).execute(tx).await.map(|_| vec![(); calls.len()])
+    sqlx::query(BATCH_OF_DEPOSITS).bind(accounts).execute(tx).await.map(|_| vec![(); calls.len()])
 }
 
 #[workflow]

@@ -23,6 +23,9 @@ use crate::stage::ACCOUNTS;
 
 pub const SLOTS: usize = 64;
 pub const DEPOSIT: &str = "UPDATE public.accounts SET cents = cents + 1 WHERE id = $1";
+pub const BATCH_OF_DEPOSITS: &str = "
+    UPDATE public.accounts SET cents = cents + deposits.amount
+    FROM (SELECT id, count(*) AS amount FROM unnest($1::integer[]) AS id GROUP BY id) AS deposits WHERE accounts.id = deposits.id";
 
 /// How a workflow's tx steps deposit.
 #[derive(Clone, Copy)]

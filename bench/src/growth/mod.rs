@@ -2,6 +2,7 @@
 
 mod accumulation;
 mod application;
+mod batch_parts;
 mod chain_parts;
 mod compile;
 mod fleet;
@@ -51,6 +52,8 @@ pub enum Case {
     WakeParts,
     /// The same for a step of a chain, and a lone call of a batched step
     ChainParts,
+    /// The statements of `direct`, `queued` and `tx-batch` with no engine
+    BatchParts,
     /// A request's round trip, and requests a second
     Requests,
     /// `cargo check` on 200 steps
@@ -78,6 +81,7 @@ pub async fn run(cases: Vec<Case>) -> Result<()> {
             Case::TxParts => tx_parts::all().await,
             Case::WakeParts => wake_parts::all().await,
             Case::ChainParts => chain_parts::all().await,
+            Case::BatchParts => batch_parts::all().await,
             Case::Requests => requests::all().await,
             Case::Compile => compile::check_time(),
         }?;
