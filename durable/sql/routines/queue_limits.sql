@@ -103,7 +103,7 @@ RETURN CASE WHEN q.key_concurrency IS NULL OR in_key IS NULL THEN false
             ELSE (durable.free_slots(q.key_concurrency, q.name, ARRAY[in_key], holders))[1] <= 0 END;
 
 -- Deletes a limit key's changes and its rows in key_fronts, and returns whether it had changes. The caller holds the queue's lock. It then
--- calls read_keys and store_key_heads.
+-- gives store_key_heads the key's runs from read_keys, which it must call anew if there were changes.
 CREATE OR REPLACE FUNCTION durable.forget_key_heads(q durable.queue_rules, in_key text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT durable.has_all_shards() THEN

@@ -6,7 +6,8 @@
 -- Each limit key has ready queues of its own, and there may be any number of keys. So claims look at the table
 -- key_fronts, which has the heads of only those keys that have a free slot. Only the holder of the queue's lock writes
 -- to that table. Any other transaction that changes something about a key inserts a row into key_changes, and so waits
--- for nobody. The lock's holder deletes those rows before it reads the key's runs, so it misses no change.
+-- for nobody. The lock's holder deletes those rows before it reads the key's runs, so it misses no change. It may use what it
+-- has read earlier under the same lock only if there were none to delete.
 
 -- Records that the heads of these runs' limit keys must be refreshed. Call it whenever a run has joined or left a ready
 -- queue, or has given up a slot.
