@@ -24,6 +24,7 @@ mod failover;
 mod failures;
 mod faults;
 mod fit;
+mod group_commit;
 mod growth;
 mod guest;
 mod isolation;

@@ -45,16 +45,18 @@ impl Statements {
             ["$1, $1::uuid[]", &each("'w'::text"), &each("'null'::text"), &each("$3::text")].map(String::from);
         let [one, took, no_text] = ["1", "interval '0'", "NULL::text"].map(each);
         let (priority, worker, completed) = (each("0::smallint"), each("$2::bigint"), each("'completed'::text"));
-        let step = format!(
-            "durable.write_checkpoints({ids}, $2, {word}, {key}, {one}, {took}, {one}, {json}, '{{}}', '{{}}', {one}, {one}, '{{}}', '{{}}', '{{}}')"
-        );
+        let outputs = format!("{ids}, {word}, {key}, {one}, {took}, $2, {json}, {one}, {one}");
+        let step = format!("durable.write_outputs('{{1}}', $2, {outputs})");
         let finish = format!("durable.finish_runs({ids}, $2, {completed}, {json}, '{{}}')");
         Self {
-            start: format!("SELECT durable.insert_runs({ids}, {word}, {word}, {no_text}, {priority}, {json}, {worker}, '{{}}')").into(),
-            step: format!("SELECT 'busy' <> ALL ({step})").into(),
-            last_step: format!("SELECT CASE WHEN 'busy' = ANY (step) THEN false ELSE 'busy' <> ALL ({finish}) END FROM {step} AS step").into(),
+            start: format!(
+                "SELECT durable.insert_runs({ids}, {word}, {word}, {no_text}, {priority}, {json}, {worker}, '{{}}')"
+            )
+            .into(),
+            step: format!("SELECT {step}").into(),
+            last_step: format!("SELECT CASE WHEN {step} THEN 'busy' <> ALL ({finish}) ELSE false END").into(),
             batched_step: format!(
-                "SELECT true FROM durable.allow_commit('guard', true), durable.store_batched({ids}, {word}, {key}, {one}, {took}, $2, {json}, {one}, {one})"
+                "SELECT count(*) = 0 AND durable.allow_commit('guard', true) FROM durable.store_outputs({outputs})"
             )
             .into(),
             finish: format!("SELECT 'busy' <> ALL ({finish}), $3::text").into(),

@@ -102,8 +102,43 @@ BEGIN
     RETURN verdicts;
 END $$;
 
--- A cheaper write_checkpoints for a single step's result, which is most of what a lightly loaded engine writes. Returns
--- false if it wrote nothing, in which case the caller uses write_checkpoints to learn why.
+-- Inserts the checkpoints of steps that have returned, in runs that the transaction has fenced. It fails with a unique violation if a key
+-- has one already. That is rare, and ON CONFLICT would search the index twice for every row. A shard routine, which returns no rows.
+CREATE OR REPLACE FUNCTION durable.store_outputs(
+    ids text[], run_ids uuid[], builds text[], keys text[], attempts integer[], took interval[], numbers bigint[], outputs text[],
+    fingerprints bigint[], seens bigint[]
+) RETURNS SETOF boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    stamp timestamptz := durable.now();
+BEGIN
+    INSERT INTO durable.checkpoints (workflow_id, run_id, build, key, attempt, started_at, recorded_at, number, output, fingerprint, seen)
+    SELECT unnest(ids), unnest(run_ids), unnest(builds), unnest(keys), unnest(attempts), stamp - unnest(took), stamp, unnest(numbers),
+           unnest(outputs)::jsonb, unnest(fingerprints), unnest(seens);
+END $$;
+
+-- A cheaper begin_write and write_checkpoints for steps' results, which are most of what an engine writes. If it returns false or fails
+-- with a unique violation, it has written nothing, and the caller uses write_checkpoints to learn why.
+CREATE OR REPLACE FUNCTION durable.write_outputs(
+    workers bigint[], tokens bigint[], ids text[], run_ids uuid[], builds text[], keys text[], attempts integer[], took interval[],
+    numbers bigint[], outputs text[], fingerprints bigint[], seens bigint[]
+) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = '50ms' AS $$
+DECLARE
+    is_marked boolean := durable.begin_write(workers) IS NOT NULL;
+BEGIN
+    -- On Citus it would be dearer, because it visits each shard twice.
+    IF durable.is_distributed() THEN
+        RETURN false;
+    ELSIF NOT tokens <@ durable.hold_runs(ids, tokens) THEN
+        RETURN false;
+    END IF;
+    PERFORM FROM durable.store_outputs(ids, run_ids, builds, keys, attempts, took, numbers, outputs, fingerprints, seens);
+    RETURN true;
+END $$;
+
+-- Cheaper still for a single step's result, as a lightly loaded engine writes them. It never fails for a key that has a checkpoint.
 CREATE OR REPLACE FUNCTION durable.write_checkpoint(
     held_id text, held_token bigint, new_build text, new_key text, new_attempt integer, took interval,
     new_number bigint, new_output text, new_fingerprint bigint, new_seen bigint

@@ -41,24 +41,6 @@ BEGIN
     END IF;
 END $$;
 
--- Inserts the checkpoints of a batch whose runs begin_tx_batch has fenced, and returns counts that add up to how many were new.
--- A shard routine.
-CREATE OR REPLACE FUNCTION durable.store_batched(
-    ids text[], run_ids uuid[], builds text[], keys text[], attempts integer[], took interval[], numbers bigint[], outputs text[],
-    fingerprints bigint[], seens bigint[]
-) RETURNS SETOF bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    stamp   timestamptz := durable.now();
-    written bigint;
-BEGIN
-    INSERT INTO durable.checkpoints (workflow_id, run_id, build, key, attempt, started_at, recorded_at, number, output, fingerprint, seen)
-    SELECT unnest(ids), unnest(run_ids), unnest(builds), unnest(keys), unnest(attempts), stamp - unnest(took), stamp, unnest(numbers),
-           unnest(outputs)::jsonb, unnest(fingerprints), unnest(seens)
-    ON CONFLICT DO NOTHING;
-    GET DIAGNOSTICS written = ROW_COUNT;
-    RETURN NEXT written;
-END $$;
-
 -- What workers of format 1 call. Up to Postgres 16, each CALL with other literals is a new entry in pg_stat_statements.
 CREATE OR REPLACE PROCEDURE durable.begin_tx_step(held_id bytea, held_token bigint, worker_mark bigint, own_mark bigint)
 LANGUAGE plpgsql AS $$

@@ -9,8 +9,7 @@ use sqlx::postgres::PgArguments;
 
 use super::columns::Columns;
 use super::connections::ConnectionGroup;
-use super::starts::QUEUE_PLAIN_ALONE;
-use super::{NewRun, Schema, Statement, interval};
+use super::{NewRun, Schema, Statement, interval, shortcuts};
 use crate::model::{Content, Fence, NewChild, Release, Stall, Timing};
 use crate::round_trip::private::Fingerprint;
 
@@ -55,6 +54,10 @@ pub(super) enum Kind {
     Release,
 }
 
+impl Kind {
+    pub const ALL: [Self; 3] = [Self::Start, Self::Step, Self::Release];
+}
+
 /// Which attempt at which step a checkpoint or a failed attempt belongs to.
 pub(crate) struct StepWrite {
     pub fence: Arc<Fence>,
@@ -85,7 +88,6 @@ struct ReleaseColumns<'a> {
     stall: Option<&'a Stall>,
     output: Option<&'a str>,
     error: Option<&'a str>,
-    is_dependent: bool,
 }
 
 impl<'a> ReleaseColumns<'a> {
@@ -198,7 +200,7 @@ impl Write {
     }
 
     /// Its rows, each with whether it depends on a checkpoint.
-    fn rows(&self) -> impl Iterator<Item = (&Self, bool)> {
+    pub(super) fn rows(&self) -> impl Iterator<Item = (&Self, bool)> {
         let (first, second) = match self {
             Self::Last { checkpoint, finish } => (&**checkpoint, Some((&**finish, true))),
             _ => (self, None),
@@ -230,10 +232,8 @@ const WRITE_ON_NODE: &str = "
     FROM durable.enter_shards($51, $52) AS shards,
          durable.store_checkpoints_here(shards, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22, $23, $24) AS checkpoints";
 
-const WRITE_ONE: &str = "SELECT durable.write_checkpoint($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
-
 /// What one of [`WRITE`]'s functions returns: a code for each row in order, or null if it had no rows.
-type ResultCodes = Option<Vec<String>>;
+pub(super) type ResultCodes = Option<Vec<String>>;
 type WriteRow = (Option<Vec<Option<i64>>>, ResultCodes, ResultCodes, ResultCodes, ResultCodes);
 
 /// Commits the writes together, and returns their results in the same order.
@@ -243,13 +243,10 @@ pub(super) async fn send(
     schema: &Schema,
     writes: &[&Write],
 ) -> sqlx::Result<Vec<WriteResult>> {
-    if let [write] = writes
-        && let Some(query) = single_write_statement(schema, write)
-        && group.column::<bool>(time_limit, query).await? == [true]
-    {
-        return Ok(vec![WriteResult::Written]);
+    match shortcuts::try_send(group, time_limit, schema, writes).await? {
+        Some(results) => Ok(results),
+        None => results(writes, group.row(time_limit, statement(schema, writes)?).await?),
     }
-    results(writes, group.row(time_limit, statement(schema, writes)?).await?)
 }
 
 pub(super) fn statement(schema: &Schema, writes: &[&Write]) -> sqlx::Result<Statement> {
@@ -316,25 +313,10 @@ pub(super) fn results(
     results.collect::<Option<_>>().ok_or_else(|| sqlx::Error::Protocol("a write got no result".into()))
 }
 
-/// A cheaper statement than [`WRITE`] for a plain start or a step's output, which is most of what a lightly loaded
-/// engine writes, one at a time. If it does not return true, it has written nothing, and the write must be sent through
-/// [`WRITE`] to learn why.
-fn single_write_statement(schema: &Schema, write: &Write) -> Option<Statement> {
-    match write {
-        Write::Start { run, worker: None } => run.plain_statement(schema, QUEUE_PLAIN_ALONE),
-        Write::Checkpoint { step, number, content: Content::Output(json), fingerprint, message: None, child: None } => {
-            let StepWrite { fence, key, took, seen, .. } = step;
-            let query = sqlx::query(schema.sql(WRITE_ONE)).bind(&fence.id).bind(fence.token).bind(step.build());
-            let query = query.bind(&**key).bind(step.attempt()).bind(interval(*took)).bind(number).bind(&**json);
-            Some(query.bind(fingerprint).bind(seen))
-        }
-        _ => None,
-    }
-}
-
 fn arguments(writes: &[&Write], claimants: Option<&[Option<i64>]>) -> sqlx::Result<PgArguments> {
     let (mut starts, mut checkpoints, mut attempts, mut releases, mut finishes) =
         (vec![], vec![], vec![], vec![], vec![]);
+    let mut independent_tokens = vec![];
     for (write, is_dependent) in writes.iter().flat_map(|write| write.rows()) {
         match write {
             Write::Start { run, worker } => starts.push((run, *worker)),
@@ -343,18 +325,17 @@ fn arguments(writes: &[&Write], claimants: Option<&[Option<i64>]>) -> sqlx::Resu
             }
             Write::FailedAttempt { step, error, retry_in } => attempts.push((step, (error, *retry_in))),
             Write::Release { fence, release } if release.is_final() => {
-                finishes.push((fence, ReleaseColumns { is_dependent, ..ReleaseColumns::of(release) }))
+                finishes.push((&**fence, release));
+                independent_tokens.push(if is_dependent { 0 } else { fence.token });
             }
             Write::Release { fence, release } => releases.push((fence, ReleaseColumns::of(release))),
             Write::Last { .. } => {}
         }
     }
     starts.iter_mut().zip(claimants.unwrap_or_default()).for_each(|((_, worker), claimant)| *worker = *claimant);
-    let mut workers: Vec<i64> = writes.iter().filter_map(|write| write.worker()).collect();
-    workers.dedup();
 
     let mut columns = Columns::default();
-    columns.add(&workers, |worker| *worker)?;
+    columns.add_workers(writes)?;
 
     columns.add(&starts, |(run, _)| run.id.as_str())?;
     columns.add(&starts, |(run, _)| run.run_id)?;
@@ -391,15 +372,27 @@ fn arguments(writes: &[&Write], claimants: Option<&[Option<i64>]>) -> sqlx::Resu
         .add(&releases, |(fence, release)| release.stall.filter(|stall| stall.is_mismatch).map(|_| &*fence.build))?;
     columns.add(&releases, |(_, release)| release.awaits)?;
 
-    columns.add_fences(&finishes, |(fence, _)| fence)?;
-    columns.add(&finishes, |(_, release)| release.status)?;
-    columns.add(&finishes, |(_, release)| release.output)?;
-    columns.add(&finishes, |(_, release)| release.error)?;
-    columns.add(&finishes, |(fence, release)| if release.is_dependent { 0 } else { fence.token })?;
+    columns.add_finishes(&finishes)?;
+    columns.add(&independent_tokens, |token| *token)?;
     Ok(columns.into_arguments())
 }
 
 impl Columns {
+    /// The argument of `begin_write`.
+    pub(super) fn add_workers(&mut self, writes: &[&Write]) -> sqlx::Result<()> {
+        let mut workers: Vec<i64> = writes.iter().filter_map(|write| write.worker()).collect();
+        workers.dedup();
+        self.add(&workers, |worker| *worker)
+    }
+
+    /// The arguments of `finish_runs`.
+    pub(super) fn add_finishes(&mut self, rows: &[(&Fence, &Release)]) -> sqlx::Result<()> {
+        self.add_fences(rows, |(fence, _)| fence)?;
+        self.add(rows, |(_, release)| release.status())?;
+        self.add(rows, |(_, release)| ReleaseColumns::of(release).output)?;
+        self.add(rows, |(_, release)| ReleaseColumns::of(release).error)
+    }
+
     fn add_fences<'r, R>(&mut self, rows: &'r [R], fence: impl Fn(&'r R) -> &'r Fence) -> sqlx::Result<()> {
         self.add(rows, |row| fence(row).id.as_str())?;
         self.add(rows, |row| fence(row).run_id)?;

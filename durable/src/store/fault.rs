@@ -14,6 +14,10 @@ pub(crate) fn sqlstate(error: &sqlx::Error) -> Option<Cow<'_, str>> {
     error.as_database_error()?.code()
 }
 
+pub(super) fn is_unique_violation(error: &sqlx::Error) -> bool {
+    error.as_database_error().is_some_and(|error| error.is_unique_violation())
+}
+
 pub(super) fn interruption(error: &sqlx::Error) -> Option<Interruption> {
     Interruption::of(error.as_database_error()?).copied()
 }

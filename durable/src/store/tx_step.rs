@@ -6,16 +6,9 @@ use sqlx::postgres::PgDatabaseError;
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, PgTransaction};
 
 use super::columns::Columns;
-use super::{Schema, StepWrite, interval, sqlstate};
+use super::fault::is_unique_violation;
+use super::{Schema, StepOutput, StepWrite, interval, sqlstate};
 use crate::model::{Fence, Isolation};
-
-/// The checkpoint of one call in a batch.
-pub(crate) struct BatchedCheckpoint<'a> {
-    pub step: &'a StepWrite,
-    pub number: i64,
-    pub output: &'a str,
-    pub fingerprint: Option<i64>,
-}
 
 /// Whether [`begin`] found the fence stale.
 pub(crate) fn is_lost(error: &sqlx::Error) -> bool {
@@ -35,6 +28,11 @@ pub(crate) fn was_aborted(error: &sqlx::Error) -> bool {
 /// Whether [`record`] lacked a privilege, which can happen if the step's body has switched to another role.
 pub(crate) fn was_forbidden(error: &sqlx::Error) -> bool {
     sqlstate(error).is_some_and(|code| code == "42501")
+}
+
+/// Whether [`record_batch`] found that a key has a checkpoint already.
+pub(crate) fn was_recorded(error: &sqlx::Error) -> bool {
+    is_unique_violation(error)
 }
 
 pub(crate) async fn role(tx: &mut PgConnection) -> sqlx::Result<String> {
@@ -161,27 +159,18 @@ pub(crate) async fn record(
         .map(|done| done.rows_affected() > 0)
 }
 
-/// The same for a batch, which on Citus always commits in two phases. Returns false if any of its keys has a checkpoint already.
+/// The same for a batch, which on Citus always commits in two phases. It fails if any of its keys [has a checkpoint](was_recorded).
 pub(crate) async fn record_batch(
     tx: &mut PgConnection,
     schema: &Schema,
-    all: &[BatchedCheckpoint<'_>],
-) -> sqlx::Result<bool> {
+    outputs: &[StepOutput<'_>],
+) -> sqlx::Result<()> {
     let sql = "
-        SELECT written FROM durable.allow_commit('durable_tx_step', true), durable.store_batched($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) AS written";
+        SELECT FROM durable.store_outputs(
+            CASE WHEN durable.allow_commit('durable_tx_step', true) THEN $1 END, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
     let mut columns = Columns::default();
-    columns.add(all, |it| it.step.fence.id.as_str())?;
-    columns.add(all, |it| it.step.fence.run_id)?;
-    columns.add(all, |it| it.step.build())?;
-    columns.add(all, |it| &*it.step.key)?;
-    columns.add(all, |it| it.step.attempt())?;
-    columns.add(all, |it| interval(it.step.took))?;
-    columns.add(all, |it| it.number)?;
-    columns.add(all, |it| it.output)?;
-    columns.add(all, |it| it.fingerprint)?;
-    columns.add(all, |it| it.step.seen)?;
-    let written: Vec<i64> = sqlx::query_scalar_with(schema.sql(sql), columns.into_arguments()).fetch_all(tx).await?;
-    Ok(written.iter().sum::<i64>() == all.len() as i64)
+    columns.add_outputs(outputs)?;
+    sqlx::query_with(schema.sql(sql), columns.into_arguments()).execute(tx).await.map(drop)
 }
 
 /// Checks, before a rollback, that this is still the fenced transaction and that none of its statements has failed. If

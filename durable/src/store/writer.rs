@@ -9,13 +9,13 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use sqlx::FromRow;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 
 use super::batch::Kind;
 use super::connections::{BULK_TIMEOUT, ConnectionGroup, TIMEOUT};
 use super::fault::is_lock_timeout;
 use super::nodes::{Node, Route};
-use super::write_queue::{BATCH_ROWS, Request, WriteQueue};
+use super::write_queue::{BATCH_ROWS, WriteQueue};
 use super::{Connections, Fault, FaultKind, GaveUp, Schema, Store, Unrecorded, Write, WriteResult, batch};
 use crate::model::Fence;
 
@@ -25,45 +25,48 @@ const LARGEST_BATCHED_PAYLOAD: usize = 128 << 10;
 /// When writes must commit together, a statement is closed once it has this many bytes of them.
 const STATEMENT_BYTES: usize = 1 << 20;
 
-/// The sending end of the queue of writes. The queue needs no bound, because each write has a caller waiting for it.
-pub(super) struct Writer {
-    sender: mpsc::UnboundedSender<Request>,
-    shared: Arc<WriteQueue>,
+type Queue = WriteQueue<(Arc<Write>, oneshot::Sender<WriteResult>)>;
+
+/// A handle on the queue of writes. The queue needs no bound, because each write has a caller waiting for it.
+///
+/// Dropping this closes the queue. The writer tasks share another, so that nobody waits for them once their runtime has shut down.
+pub(super) struct Writer(Arc<Queue>);
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 impl Writer {
     /// Spawns the writer tasks, which end when this is dropped. The connections are to `node`, if one is given.
     pub fn spawn(connections: &Arc<Connections>, schema: &Schema, node: Option<&Weak<Node>>) -> Self {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let shared = Arc::new(WriteQueue::new(receiver));
+        let queue = Arc::new(Queue::new());
+        let of_tasks = Arc::new(Self(queue.clone()));
         for _ in 0..WRITERS {
-            tokio::spawn(flush(
-                shared.clone(),
-                ConnectionGroup::dedicated(connections).calling_begin_write(),
-                schema.clone(),
-                node.cloned(),
-            ));
+            let group = ConnectionGroup::dedicated(connections).calling_begin_write();
+            tokio::spawn(flush(of_tasks.clone(), group, schema.clone(), node.cloned()));
         }
-        Self { sender, shared }
+        Self(queue)
     }
 
     pub fn is_under_load(&self) -> bool {
-        self.shared.is_under_load()
+        self.0.is_under_load()
     }
 
     /// Queues the write and waits for its batch. Returns `None` if the batch failed, in which case it may or may not
     /// have committed.
     async fn batched(&self, write: &Arc<Write>) -> Option<WriteResult> {
         let (reply, result) = oneshot::channel();
-        self.sender.send((write.clone(), reply)).ok()?;
+        self.0.push(write.kind(), (write.clone(), reply));
         result.await.ok()
     }
 }
 
 /// The loop of one writer task.
-async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema, node: Option<Weak<Node>>) {
-    let mut under_load = false;
-    while let Some(mut requests) = shared.next_batch(under_load).await {
+async fn flush(writer: Arc<Writer>, group: ConnectionGroup, schema: Schema, node: Option<Weak<Node>>) {
+    while let Some(mut requests) = writer.0.next_batch().await {
+        let size = requests.len();
         let results = loop {
             let writes: Vec<&Write> = requests.iter().map(|(write, _)| &**write).collect();
             let began = std::time::Instant::now();
@@ -80,7 +83,7 @@ async fn flush(shared: Arc<WriteQueue>, group: ConnectionGroup, schema: Schema, 
             }
             requests.retain(|(write, _)| write.kind() != Kind::Start);
         };
-        under_load = shared.end_batch(requests.len());
+        writer.0.end_batch(size);
         match results {
             Ok(results) => requests.into_iter().zip(results).for_each(|((_, reply), result)| drop(reply.send(result))),
             Err(error) => tracing::debug!(%error, rows = requests.len(), "a batch failed; its rows go one by one"),

@@ -12,11 +12,13 @@ use super::wake::PassWaker;
 use super::wakeups::Expectation;
 use super::{Lease, Wakeup, Worker};
 use crate::model::{Claim, Release, Stall};
-use crate::store::{Backoff, ClaimState, Claimant};
+use crate::store::{Backoff, ClaimState, Claimant, yield_while_growing};
 use crate::telemetry::{meters, trace};
 
 /// The most runs that one claim takes. This keeps its reply small enough for the socket's buffer.
 const MAX_RUNS_PER_CLAIM: usize = 64;
+/// How long a claim from a backlog waits for more slots.
+const MAX_WAIT_FOR_SLOTS: Duration = Duration::from_millis(4);
 /// How long other tasks wait for a claim that is under way before they go on without it.
 pub(super) const MAX_WAIT_FOR_CLAIM: Duration = Duration::from_millis(20);
 
@@ -38,6 +40,18 @@ pub(crate) struct Reservation {
 impl Reservation {
     pub fn worker_id(&self) -> i64 {
         self.lease.id
+    }
+
+    /// Waits briefly until it has `least` slots, and then takes the others that are free, up to `most` in all.
+    async fn grow(&mut self, least: usize, most: usize) {
+        let (own, all) = (&mut self.slots, &self.worker.slots);
+        if least > own.num_permits() {
+            let more = all.clone().acquire_many_owned((least - own.num_permits()) as u32);
+            timeout(MAX_WAIT_FOR_SLOTS, more).await.into_iter().flatten().for_each(|more| own.merge(more));
+            yield_while_growing(|| own.num_permits() + all.available_permits(), most).await;
+        }
+        let more = all.available_permits().min(most - own.num_permits());
+        all.clone().try_acquire_many_owned(more as u32).into_iter().for_each(|more| own.merge(more));
     }
 
     /// Begins a pass over each run that was claimed, and returns the last one's completion.
@@ -100,12 +114,10 @@ impl Worker {
         reservation
     }
 
-    /// Waits for one slot, and also takes the others that are free, up to `most` in all. The semaphore serves waiters before
-    /// [`try_reserve`](Self::try_reserve), so runs that are started directly cannot starve the queued ones.
-    async fn reserve(self: &Arc<Self>, most: usize) -> Option<Reservation> {
-        let mut slots = self.slots.clone().acquire_owned().await.ok()?;
-        let more = self.slots.available_permits().min(most - 1) as u32;
-        self.slots.clone().try_acquire_many_owned(more).into_iter().for_each(|more| slots.merge(more));
+    /// Waits for one slot. The semaphore serves waiters before [`try_reserve`](Self::try_reserve), so runs that are started
+    /// directly cannot starve the queued ones.
+    async fn reserve(self: &Arc<Self>) -> Option<Reservation> {
+        let slots = self.slots.clone().acquire_owned().await.ok()?;
         let _claiming = self.claiming.clone().read_owned().await;
         let lease = Some(self.lease()).filter(|lease| lease.is_good())?;
         Some(Reservation { worker: self.clone(), lease, slots, resolved: false, _claiming })
@@ -115,13 +127,17 @@ impl Worker {
         // Polls quickly after any sign of work, and ever more slowly while there is none.
         let mut idle = Backoff::up_to(self.settings.poll_interval);
         let (mut outage, mut claim_state) = (Backoff::default(), ClaimState::default());
-        let mut expectation = Expectation::default();
+        let (mut expectation, mut least) = (Expectation::default(), 0);
         let claim = async {
             loop {
                 // Claims that follow each other without a pause must leave slots for the runs that this engine starts.
                 let expects_start = expectation.is_open() && self.lease().is_good();
-                match self.claim_once(if expects_start { 1 } else { MAX_RUNS_PER_CLAIM }, &mut claim_state).await {
+                let most = if expects_start { 1 } else { MAX_RUNS_PER_CLAIM };
+                match self.claim_once(least.min(most), most, &mut claim_state).await {
                     Ok((claimed, wanted)) => {
+                        // Beginning a claim costs Postgres about as much as ten of its runs, and runs that were claimed together
+                        // tend to end together. So while there is a backlog, a claim should not be much smaller than the last.
+                        least = if claimed == wanted { claimed / 2 } else { 0 };
                         outage.reset();
                         self.faults.lock().claim = None;
                         if claimed > 0 {
@@ -149,9 +165,16 @@ impl Worker {
     }
 
     /// Returns how many runs were claimed, and how many were wanted.
-    async fn claim_once(self: &Arc<Self>, most: usize, claim_state: &mut ClaimState) -> sqlx::Result<(usize, usize)> {
-        let Some(reservation) = self.reserve(most).await else { return Ok((0, 1)) };
-        let (wanted, _polling) = (reservation.slots.num_permits(), self.polling.write().await);
+    async fn claim_once(
+        self: &Arc<Self>,
+        least: usize,
+        most: usize,
+        claim_state: &mut ClaimState,
+    ) -> sqlx::Result<(usize, usize)> {
+        let Some(mut reservation) = self.reserve().await else { return Ok((0, 1)) };
+        let _polling = self.polling.write().await;
+        reservation.grow(least, most).await;
+        let wanted = reservation.slots.num_permits();
         let claimant = Claimant {
             worker: reservation.worker_id(),
             build: &self.settings.build,

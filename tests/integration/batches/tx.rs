@@ -204,6 +204,21 @@ async fn a_call_that_is_dropped_while_the_body_runs_commits_nothing() {
 }
 
 #[tokio::test]
+async fn a_call_that_is_supplied_a_value_while_the_body_runs_commits_nothing() {
+    let world = World::new().await;
+    world.close("gate").await;
+    let (engine, batches) = launch(world.engine().register::<booking>()).await;
+    let mut runs = start_all(&engine, "gate a b").await;
+    eventually(async || batches.sizes().first() == Some(&3)).await;
+    let supplied = runs.remove(1);
+    supplied.supply("book", "supplied".to_owned()).await.unwrap();
+    world.open("gate").await;
+    assert_eq!(soon(supplied.result()).await.unwrap(), "supplied");
+    assert_booked_once(&world, &runs).await;
+    assert!(world.effects("r1").await.is_empty());
+}
+
+#[tokio::test]
 async fn a_terminated_run_leaves_its_batch() {
     let world = World::new().await;
     world.close("gate").await;

@@ -31,7 +31,7 @@ async fn until_direct(cluster: &Sharded, mut load: impl AsyncFnMut(usize)) {
         cluster.nodes.iter().chain([&cluster.coordinator]).for_each(|link| link.record());
         round += 1;
         load(round).await;
-        ["insert_run", "write_checkpoint", "claim_runs", "read_states"]
+        ["insert_run", "write_checkpoint", "write_outputs", "claim_runs", "read_states"]
             .iter()
             .all(|it| cluster.coordinator.executions_of(it) == 0)
     })

@@ -15,7 +15,7 @@ RETURNS TABLE (name text, route text, arrays integer, is_settled boolean, merge 
     ('store_children',       'by id',        2, false, NULL),
     ('store_ticks',          'by id',        3, false, NULL),
     ('store_checkpoints',    'by id',       14, false, NULL),
-    ('store_batched',        'by id',       10, false, NULL),
+    ('store_outputs',        'by id',       10, false, NULL),
     ('write_attempts',       'by id',        9, false, NULL),
     ('store_releases',       'by id',        8, false, NULL),
     ('store_results',        'by id',        6, false, NULL),

@@ -120,6 +120,10 @@ impl Connections {
         self.outage.get_or_init(|| outage.clone());
     }
 
+    pub(super) fn are_to_coordinator(&self) -> bool {
+        self.outage.get().is_some()
+    }
+
     /// The options are read each time, because applications rotate credentials by setting them on the pool.
     fn options(&self) -> PgConnectOptions {
         let options = (*self.application.connect_options()).clone();

@@ -30,7 +30,7 @@ use super::tx_permits::{Reusable, TxPermits};
 use crate::Attempt;
 use crate::model::Spec;
 use crate::replay::Request;
-use crate::store::StepWrite;
+use crate::store::{StepWrite, yield_while_growing};
 use crate::telemetry::trace;
 use crate::workflow::controls::Moment;
 use crate::workflow::{ActiveRun, BatchedCall, Environment, ExecutionFacts, MayBegin, Report};
@@ -185,15 +185,7 @@ impl Queue {
     async fn empty(self: Arc<Self>) {
         let most = self.spec.batch.unwrap_or(1).max(1);
         loop {
-            // The runs of one batch tend to make their next calls at the same time, so let those that are ready to run do so.
-            let mut waiting = 0;
-            while let more = self.len()
-                && more > waiting
-                && more < most
-            {
-                waiting = more;
-                tokio::task::yield_now().await;
-            }
+            yield_while_growing(|| self.len(), most).await;
             let Some(mut calls) = self.take(most) else { return };
             let (turn, next_turn) = self.turns.begin();
             if calls.len() > 1 {

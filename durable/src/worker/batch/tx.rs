@@ -14,8 +14,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::turns::{LONG_LOCK_WAIT, USUAL_LOCK_WAIT};
 use super::{Call, Queue, Turn, Verdict, unless_crashed, until};
 use crate::model::{Interruption, Isolation};
-use crate::store::tx_step::{self, BatchedCheckpoint};
-use crate::store::{StepWrite, breaks_connection};
+use crate::store::{StepOutput, StepWrite, breaks_connection, tx_step};
 use crate::workflow::controls::Moment;
 use crate::workflow::{Phase, Report, TxGrant, TxProgress, run_batch};
 
@@ -214,10 +213,11 @@ impl Queue {
         let assigned: Vec<i64> = assigned.into_iter().collect::<Option<_>>().ok_or(Setback::Changed)?;
         let (recorded, not_ready) =
             join(self.record(calls, &assigned, &outputs, tx, engine_role), not_ready(calls, &assigned)).await;
-        match recorded? {
-            false => Err(Setback::Changed),
-            true if not_ready.is_empty() => Ok(outputs),
-            true => Err(Setback::Without(not_ready)),
+        match recorded {
+            Err(error) if tx_step::was_recorded(&error) => Err(Setback::Changed),
+            Err(error) => Err(error.into()),
+            Ok(()) if not_ready.is_empty() => Ok(outputs),
+            Ok(()) => Err(Setback::Without(not_ready)),
         }
     }
 
@@ -258,7 +258,7 @@ impl Queue {
         calls.chunk_by(is_same_run).flat_map(of_one_run).collect()
     }
 
-    /// Writes the checkpoints, under `engine_role` if the body is known to switch to another. Returns false if a key has one already.
+    /// Writes the checkpoints, under `engine_role` if the body is known to switch to another.
     async fn record(
         &self,
         calls: &[Call],
@@ -266,12 +266,12 @@ impl Queue {
         outputs: &[Arc<str>],
         tx: &mut PgConnection,
         engine_role: Option<String>,
-    ) -> sqlx::Result<bool> {
+    ) -> sqlx::Result<()> {
         let steps: Vec<StepWrite> = calls.iter().map(Call::step_write).collect();
-        let checkpoint = |at: usize| BatchedCheckpoint {
+        let checkpoint = |at: usize| StepOutput {
             step: &steps[at],
             number: numbers[at],
-            output: &outputs[at],
+            json: &outputs[at],
             fingerprint: calls[at].request.fingerprint,
         };
         let (checkpoints, schema): (Vec<_>, _) =
